@@ -98,8 +98,10 @@ class Bench:
 
 def disk_speed(directory, size=2**30, block=2**22, threads=4):
     """Bytes a second of direct I/O: writing a preallocated file and syncing it, then reading it."""
-    buffers = [mmap.mmap(-1, block) for _ in range(threads)]
+    buffers = [mmap.mmap(-1, block, mmap.MAP_PRIVATE) for _ in range(threads)]
     for buffer in buffers:
+        with suppress(OSError):  # a device takes only so many pieces of memory in one request
+            buffer.madvise(mmap.MADV_HUGEPAGE)
         buffer.write(os.urandom(block))
     speeds = {}
     with tempfile.NamedTemporaryFile(dir=directory) as file, ThreadPoolExecutor(threads) as pool:

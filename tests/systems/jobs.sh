@@ -1,6 +1,8 @@
 # Bash functions that take a self-checking program (see programs/check.h) through ckpt inside a guest.
 
 lives=0
+# Starting a process is slow under emulation, so waiting is a read, with a timeout, of this silent pipe.
+exec {silent}<> <(:)
 
 fail() { echo "failed: $*"; exit 1; }
 
@@ -8,16 +10,16 @@ fail() { echo "failed: $*"; exit 1; }
 launch() {
     log=life-$$-$((++lives)).log
     : >"$log"
-    "$@" >>"$log" 2>&1 &
+    "$@" >>"$log" 2>&1 {silent}<&- &
     job=$!
-    trap 'kill -KILL $job 2>/dev/null; tail -n 40 life-$$-*.log' EXIT
+    trap 'kill -KILL $job 2>/dev/null || true; tail -n 40 life-$$-*.log' EXIT
 }
 
 # await CONDITION...: waits until it holds, and fails if the job ends first.
 await() {
     until "$@"; do
         kill -0 "$job" 2>/dev/null || "$@" || { wait "$job"; fail "the job exited $? before: $*"; }
-        sleep 0.1
+        read -r -t 0.1 -u "$silent" || true
     done
 }
 
@@ -27,10 +29,13 @@ start() { launch ckpt run --image job.ckpt "$@"; await test -e ready; }
 # resume [OPTION...]: restarts the program and waits for a sign of life.
 resume() { launch ckpt restart "$@" job.ckpt; : >ping; await test ! -e ping; }
 
+said() { [[ $(<"$log") =~ $1 ]]; }
+
+# Once in each life.
 checkpoint() {
     kill -USR2 "$job"
-    await grep -q 'checkpoint complete\|cannot' "$log"
-    grep -q 'checkpoint complete' "$log" || fail "no checkpoint"
+    await said 'checkpoint complete|cannot checkpoint'
+    said 'checkpoint complete' || fail "no checkpoint"
 }
 
 crash() { kill -KILL "$job"; wait "$job" 2>/dev/null || true; }

@@ -92,7 +92,10 @@ class Guest:
         command += ["-M", machine, "-cpu", self.cpu, "-smp", str(self.cores), "-m", "2048", "-no-reboot"]
         command += ["-nodefaults", "-nic", "none", "-display", "none", "-serial", "stdio"]
         command += ["-kernel", kernel / "vmlinuz", "-initrd", kernel / "initrd"]
-        command += ["-append", f"console={console} quiet panic=-1 cryptomgr.notests SHARED={self.shared}"]
+        command += [
+            "-append",
+            f"console={console} quiet panic=-1 mitigations=off cryptomgr.notests SHARED={self.shared}",
+        ]
         for tag, path in shares.items():
             access = "" if tag == "shared" else ",readonly=on"
             command += ["-virtfs", f"local,path={path},mount_tag={tag},security_model=none,multidevs=remap{access}"]

@@ -1,0 +1,35 @@
+"""The architecture that this machine is not, under QEMU."""
+
+import shutil
+
+import pytest
+from systems.debian import NATIVE
+from systems.guests import FLAGS, boot, check, install, refusal, workplace
+from systems.vm import FOREIGN
+
+PROGRAMS = ["process/threads.c", "process/signal_actions.c", "process/signal_queues.c", "process/registers.c"]
+PROGRAMS += ["process/blocked_calls.c", "clocks.c", "pipeline.sh", *["sve.c"] * (FOREIGN == "aarch64")]
+
+
+@pytest.fixture(scope="module")
+def guest():
+    with boot(FOREIGN) as booted:
+        yield booted
+
+
+def test_the_guest_is_foreign_and_its_user_ordinary(guest):
+    assert check(guest, "uname -m; id -u", guest.shared).split() == [FOREIGN, "65534"]
+
+
+@pytest.mark.parametrize("name", PROGRAMS)
+def test_state_comes_through(guest, tools, name):
+    directory = workplace(guest)
+    check(guest, f"round_trip {install(tools, name, directory, FOREIGN, FLAGS[FOREIGN])}", directory)
+
+
+def test_an_image_of_another_architecture_is_refused(guest, job):
+    job.overrun(job.start("clocks.c"))
+    directory = workplace(guest)
+    job.own(shutil.copy(job.image, directory))
+    message = refusal(guest, "ckpt restart job.ckpt", directory).replace("x86-64", "x86_64")
+    assert NATIVE in message and FOREIGN in message
