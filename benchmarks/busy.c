@@ -15,7 +15,7 @@ int main(int argc, char **argv) {
         for (long i = 0; i < 1000000000; i++) value = value * 6364136223846793005u + i;
         sink = value;
     } else if (!strcmp(argv[1], "syscalls")) {
-        for (long i = 0; i < 10000000; i++) CHECK(read(zero, &(char){0}, 1) == 1);
+        for (long i = 0; i < 3000000; i++) CHECK(read(zero, &(char){0}, 1) == 1);
     } else if (!strcmp(argv[1], "forks")) {
         for (long i = 0; i < 3000; i++) {
             pid_t child = fork();

@@ -20,7 +20,7 @@ class Checkpointer:
 
     def ask(self, name):
         """Sends the load a request (see load.c) and returns its reply."""
-        self.job.write(name)
+        (self.job / name).touch()
         return self._reply(name)
 
     def _reply(self, name):
@@ -55,7 +55,7 @@ class Checkpointer:
         for path in self.files():
             with open(path, "rb") as file:
                 os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
-        self.job.write("touch")
+        (self.job / "touch").touch()
         start = time.time()  # the load's monotonic clock may be offset after a restart
         self.process = self._restore()
         return {"restart": self._reply("touch") - start}

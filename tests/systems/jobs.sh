@@ -18,7 +18,7 @@ launch() {
 # await CONDITION...: waits until it holds, and fails if the job ends first.
 await() {
     until "$@"; do
-        kill -0 "$job" 2>/dev/null || "$@" || { wait "$job"; fail "the job exited $? before: $*"; }
+        kill -0 "$job" 2>/dev/null || "$@" || { wait "$job" && :; fail "the job exited $? before: $*"; }
         read -r -t 0.1 -u "$silent" || true
     done
 }
