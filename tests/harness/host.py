@@ -36,6 +36,23 @@ def need(program):
     return shutil.which(program, path=PATH) or unavailable(f"{program} is not installed")
 
 
+def need_root():
+    if not USER:
+        unavailable("only root can set this up")
+
+
+def need_attach():
+    scope = Path("/proc/sys/kernel/yama/ptrace_scope")
+    if scope.exists() and int(scope.read_text()):
+        unavailable("Yama forbids attaching")
+
+
+def need_namespaces():
+    probe = [need("unshare"), "--map-root-user", "--pid", "--fork", "--mount-proc", "true"]
+    if subprocess.run(probe, capture_output=True, cwd="/", **USER).returncode:
+        unavailable("an ordinary user cannot make namespaces here")
+
+
 def public_directory(prefix):
     """Makes a temporary directory that every user can enter, which a private TMPDIR would not allow."""
     path = Path(tempfile.mkdtemp(prefix=prefix, dir="/tmp" if USER else None)).resolve()

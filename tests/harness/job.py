@@ -9,6 +9,8 @@ from pathlib import Path
 from .host import NOBODY, PATH, USER, public_directory
 from .processes import PATIENCE, Process, adopt_orphans, children, kill_tree, wait_until
 
+COMPLETE = "ckpt: checkpoint complete"
+
 
 class Job:
     """Runs commands as an ordinary user in `dir`, and on leaving kills whatever they left.
@@ -58,8 +60,10 @@ class Job:
         return file
 
     def write(self, name, content=""):
-        (self / name).write_bytes(content.encode() if isinstance(content, str) else content)
-        return self.own(self / name)
+        with open(self / name, "wb") as file:
+            self.own(file.fileno())  # not by name, which a program may remove as soon as it is there
+            file.write(content.encode() if isinstance(content, str) else content)
+        return self / name
 
     def read(self, name):
         return (self / name).read_text()
@@ -198,6 +202,13 @@ class Job:
         self.write("end")
         process.finish()
         (self / "end").unlink()
+        return process
+
+    def save(self, name, *arguments, **options):
+        """Leaves the image of a self-checking program that crashed while it held."""
+        process = self.start(name, *arguments, **options)
+        self.checkpoint(process)
+        self.crash(process)
         return process
 
     def overrun(self, process):
