@@ -54,3 +54,22 @@ def raises(error, function, *arguments):
     except error:
         return True
     return False
+
+
+def steps(work):
+    """Prints a chain of results, each made from the last, for comparison with an uninterrupted run.
+
+    The program is busy at the checkpoint: after making "ready" it repeats one step until "go". Later it makes
+    "overran" and waits for "end", and is killed there.
+    """
+    state = 1
+    for step in range(12):
+        result = work(state)
+        if step == 3:
+            open("ready", "w").close()
+            while not os.path.exists("go"):
+                assert work(state) == result
+        if step == 8:
+            open("overran", "w").close()
+            await_file("end")
+        print(step, state := result, flush=True)

@@ -1,0 +1,109 @@
+#!/usr/bin/env python3
+"""Kills ckpt at random moments of checkpoints, attaches and restarts.
+
+After each kill the image must restart, an attached target must still run, and the job's memory and files must agree
+with each other. The seed fixes the order of the operations and how far into its operation each kill comes.
+"""
+
+import argparse
+import itertools
+import random
+import shutil
+import signal
+import time
+from collections import Counter
+
+from harness import COMPLETE, Job, Tools, status_field, wait_until
+from harness.host import public_directory
+
+KILLS_PER_JOB = 20
+PROGRAM = "ledger.c"
+OPTIONS = [[], [], ["--incremental"], ["--keep", "2"]]
+
+
+def timed(action):
+    start = time.monotonic()
+    action()
+    return time.monotonic() - start
+
+
+def supervised(job, generator, count):
+    """Kills checkpoints and restarts, and yields the kind of each."""
+
+    def checkpoint():
+        process.send_signal(signal.SIGUSR2)
+        process.says(COMPLETE)
+
+    def restart():
+        nonlocal process
+        process = job.ping(job.restart(*options))
+
+    options = generator.choice(OPTIONS)
+    process = job.start(PROGRAM, options=options)
+    checkpoint_time = timed(checkpoint)
+    job.crash(process)
+    restart_time = timed(restart)
+    for number in range(count):
+        if number % 2:
+            process = job.restart(*options)
+            time.sleep(generator.uniform(0.3, 1) * restart_time)  # before that, Python is still starting
+        else:
+            if number:
+                restart()
+            process.send_signal(signal.SIGUSR2)
+            time.sleep(generator.uniform(0, 1.1) * checkpoint_time)
+        assert process.poll() is None, f"ckpt ended by itself\n{process.err}"
+        job.crash(process)
+        yield "restart" if number % 2 else "checkpoint"
+    job.complete(job.restart())
+
+
+def attached(job, generator, count):
+    """Kills `ckpt checkpoint` of a process that ckpt did not start, timed from the moment that it attaches."""
+
+    def attach():
+        request = job.spawn(job.command, "checkpoint", target.pid, "--image", job.image)
+        while request.poll() is None and status_field(target.pid, "TracerPid") == "0":
+            time.sleep(0.0002)
+        return request
+
+    target = job.ready(job.spawn(*job.program(PROGRAM)))
+    duration = timed(attach().finish)
+    while count:
+        request = attach()
+        time.sleep(generator.random() ** 2 * duration)  # mostly early, while the target's registers are borrowed
+        job.crash(request)
+        assert request.returncode in (0, -signal.SIGKILL), request.err
+        wait_until(lambda: status_field(target.pid, "TracerPid") == "0", "the target to be free")
+        job.ping(target)
+        if request.returncode:
+            job.ckpt("verify", job.image)
+            count -= 1
+            yield "attach"
+    job.complete(target)
+    job.complete(job.restart())
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--kills", type=int, default=1000)
+    parser.add_argument("--seed", type=int, default=1)
+    arguments = parser.parse_args()
+    generator, kills, directory = random.Random(arguments.seed), Counter(), public_directory("ckpt-soak-")
+    try:
+        tools = Tools(directory)
+        for scenario in itertools.cycle((supervised, attached, supervised)):
+            if (left := arguments.kills - kills.total()) <= 0:
+                break
+            with Job(tools, confined=generator.random() < 0.3) as job:
+                kills.update(scenario(job, random.Random(generator.random()), min(left, KILLS_PER_JOB)))
+                assert not job.temporaries(), "temporary files were left"
+                job.started.clear()  # their messages are only of use after a failure
+            print(f"{kills.total()} kills: {dict(kills)}", flush=True)
+    finally:
+        shutil.rmtree(directory)
+    print(f"seed {arguments.seed}: no lost image, no harmed job and no wrong result")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,240 @@
+"""Files go back with the memory."""
+
+import fcntl
+import os
+import random
+import shutil
+import struct
+
+import pytest
+from harness import Pause
+
+CONTENT = random.Random(1).randbytes(20000)
+SMALL_LIMIT = ["--file-limit", "4K"]
+# What a job, or its user, may do to a file after the checkpoint.
+CHANGES = {
+    "appended": "echo precious >>file",
+    "overwritten": "echo precious | dd of=file bs=1 seek=9000 conv=notrunc",
+    "truncated": "truncate -s 100 file",
+    "renamed": "mv file elsewhere",
+    "deleted": "rm file",
+    "replaced": "echo precious >new; mv new file",
+}
+FINAL = {"w": CONTENT + b"after", "a": CONTENT + b"after", "m": b"after" + CONTENT[5:]}
+
+
+def shell(job, script):
+    job.call("sh", "-ec", script)
+
+
+def snapshot(job):
+    return {path: path.read_bytes() for path in job.dir.rglob("*") if path.is_file()}
+
+
+def refused_without_change(job, *words):
+    before = snapshot(job)
+    job.refused(*words)
+    assert snapshot(job) == before
+
+
+def undone(job):
+    return b"".join(path.read_bytes() for path in (job / "job.ckpt.undone").rglob("*") if path.is_file())
+
+
+# Outputs
+
+
+@pytest.mark.parametrize("change", CHANGES)
+def test_outputs_return_to_their_state_at_the_checkpoint(job, change):
+    for mode in FINAL:
+        shell(job, f"mkdir {mode}")
+        job.write(f"{mode}/file", CONTENT)
+    job.overrun(job.start("holder.py", *(f"{mode}:{mode}/file" for mode in FINAL)))
+    for mode in FINAL:
+        shell(job, f"cd {mode}; {CHANGES[change]}")
+    process = job.complete(job.restart())
+    assert {mode: (job / mode / "file").read_bytes() for mode in FINAL} == FINAL
+    if "precious" in CHANGES[change]:
+        assert undone(job).count(b"precious") == len(FINAL) and "job.ckpt.undone" in process.err
+
+
+def test_only_what_the_latest_restart_undid_is_kept(job):
+    job.write("file", CONTENT)
+    job.save("holder.py", "a:file")
+    for word in ("earlier", "latest"):
+        shell(job, f"echo {word} >>file")
+        job.crash(job.ping(job.restart()))
+    assert b"latest" in undone(job) and b"earlier" not in undone(job)
+
+
+def test_an_output_keeps_its_holes_and_its_mode(job):
+    shell(job, "echo start >file; truncate -s 40M file; echo end >>file; chmod 640 file")
+    job.save("holder.py", "w:file", options=["--no-code", "--compress", "none"])
+    assert job.image.stat().st_size < 30 << 20
+    (job / "file").unlink()
+    job.complete(job.restart())
+    assert (job / "file").read_bytes() == b"start\n".ljust(40 << 20, b"\0") + b"end\nafter"
+    assert (job / "file").stat().st_blocks < 2048 and (job / "file").stat().st_mode & 0o777 == 0o640
+
+
+def test_a_large_output_that_only_grew_is_cut_back(job):
+    job.write("large-file", CONTENT)
+    process = job.start("holder.py", "a:large-file", options=SMALL_LIMIT)
+    job.overrun(process)
+    assert "warning" in process.err and "large-file" in process.err
+    job.complete(job.restart())
+    assert (job / "large-file").read_bytes() == FINAL["a"]
+
+
+@pytest.mark.parametrize("change", ["overwritten", "truncated", "deleted"])
+def test_a_large_output_that_changed_otherwise_is_refused(job, change):
+    job.write("log", "small")
+    job.write("file", CONTENT)
+    job.overrun(job.start("holder.py", "a:log", "w:file", options=SMALL_LIMIT))
+    shell(job, CHANGES[change])
+    refused_without_change(job, job / "file")
+
+
+def test_tracked_files_and_directories_go_back(job):
+    shell(job, "mkdir -p tree/deep; echo 1 >log; echo 2 >tree/changed; echo 3 >tree/deep/lost; echo 4 >untracked")
+    options = [word for path in ("log", "tree", "not-yet") for word in ("--track", path)]
+    job.save("heap.c", options=options)
+    later = "for f in log tree/changed tree/new not-yet untracked; do echo later >>$f; done; rm -r tree/deep"
+    expected = {"log": "1\n", "tree/changed": "2\n", "tree/deep/lost": "3\n"}
+    for generation in (1, 2):  # a restarted job goes on tracking
+        shell(job, later)
+        process = job.ping(job.restart())
+        assert {name: job.read(name) for name in expected} == expected
+        assert not (job / "tree/new").exists() and not (job / "not-yet").exists()
+        assert job.read("untracked") == "4\n" + "later\n" * generation and undone(job).count(b"later") == 4
+        job.checkpoint(process)
+        job.crash(process)
+
+
+def test_a_log_that_another_process_writes_is_not_cut(job):
+    job.write("log", "first\n")
+    job.save("holder.py", "a:log")
+    other = job.spawn("sh", "-c", "echo other; exec sleep 1000", stdout="log")
+    other.until(lambda: "other" in other.out)
+    job.complete(job.restart())
+    assert job.read("log") == "first\nother\nafter"
+
+
+def test_a_restart_is_refused_while_the_job_still_writes(job, each_host):
+    job.write("log", "first\n")
+    process = job.start("holder.py", "a:log")
+    job.checkpoint(process)
+    job.verify(process)
+    refused_without_change(job, "still")
+    job.crash(process)
+    process = job.ping(job.restart())
+    refused_without_change(job, "still")
+    job.complete(process)
+
+
+def test_an_open_file_that_nfs_renamed_on_deletion_comes_back(job):
+    name = ".nfs00000000000abcde00000001"
+    job.write(name, "0123456789")
+    job.save("holder.py", f"r:{name}", f"w:{name}")
+    (job / name).unlink()
+    assert job.complete(job.restart()).out == "23456789"
+
+
+# Inputs
+
+
+@pytest.mark.parametrize("options", [[], SMALL_LIMIT], ids=["small", "large"])
+def test_a_copy_of_an_input_is_accepted(job, options):
+    job.write("file", "0123456789" * 2000)
+    job.save("holder.py", "r:file", options=options)
+    shell(job, "cp file copy; touch -d 2001-01-01 copy; mv copy file")
+    assert job.complete(job.restart()).out == "2345678901" * 2
+
+
+@pytest.mark.parametrize("options", [[], SMALL_LIMIT], ids=["small", "large"])
+def test_a_changed_input_is_refused_and_never_overwritten(job, options):
+    job.write("log")
+    job.write("file", "0123456789" * 2000)
+    job.overrun(job.start("holder.py", "a:log", "r:file", options=options))
+    times = (job / "file").stat()
+    job.write("file", "abcdefghij" * 2000)
+    os.utime(job / "file", ns=(times.st_atime_ns, times.st_mtime_ns))
+    refused_without_change(job, job / "file", "--accept-changed-inputs")
+    assert job.complete(job.restart("--accept-changed-inputs")).out == "cdefghijab" * 2
+    assert job.read("file") == "abcdefghij" * 2000
+
+
+def test_a_small_input_that_vanished_is_brought_back(job):
+    shell(job, "mkdir scratch; printf 0123456789 >scratch/file")
+    job.save("holder.py", "r:scratch/file")
+    shutil.rmtree(job / "scratch")
+    assert job.complete(job.restart()).out == "23456789"
+
+
+def test_a_large_input_that_vanished_is_named(job):
+    job.write("file", CONTENT)
+    job.save("holder.py", "r:file", options=SMALL_LIMIT)
+    (job / "file").unlink()
+    refused_without_change(job, job / "file")
+
+
+def test_a_huge_input_is_not_read_at_every_checkpoint(job):
+    def bytes_read():
+        with open(f"/proc/{process.pid}/io") as counters:
+            return int(counters.readline().split()[1])
+
+    job.write("file", CONTENT * 15000)
+    process = job.start("holder.py", "r:file")
+    job.checkpoint(process)
+    before = bytes_read()
+    job.checkpoint(process)
+    assert bytes_read() - before < 100 << 20
+
+
+@pytest.mark.parametrize("point", ["frozen", "captured", "write"])
+def test_a_file_that_shrinks_during_a_checkpoint_harms_nobody(job, point):
+    job.write("file", CONTENT * 500)
+    pause = Pause(job, point)
+    process = job.start("holder.py", "m:file", env=pause.env)
+    request = job.spawn(job.command, "checkpoint", process.pid)
+    with pause.reached(process):
+        os.truncate(job / "file", 100)
+    request.finish(None)
+    job.crash(job.verify(process))
+    if request.returncode:
+        assert request.returncode == 125 and str(job / "file") in request.err and not job.image.exists()
+    else:
+        job.complete(job.restart())
+        assert (job / "file").read_bytes() in (b"after" + (CONTENT * 500)[5:size] for size in (100, None))
+
+
+# Locks
+
+
+def try_lock(file, kind, start=5):
+    """Takes a lock in this process, and tells whether it could."""
+    try:
+        if kind == "flock":
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        else:
+            fcntl.fcntl(file, fcntl.F_SETLK, struct.pack("hhqqi4x", fcntl.F_WRLCK, 0, start, 10, 0))
+    except BlockingIOError:
+        return False
+    return True
+
+
+@pytest.mark.parametrize("kind", ["flock", "posix", "ofd"])
+def test_a_lock_is_taken_again_or_its_holder_is_named(job, each_host, kind):
+    path = job.write("file", CONTENT)
+    process = job.start("holder.py", f"{kind}:file", "r:file")
+    job.checkpoint(process)
+    with open(path, "r+") as file:
+        assert not try_lock(file, kind)
+        job.crash(process)
+        assert try_lock(file, kind)
+        job.refused(path, os.getpid())
+    process = job.ping(job.restart())
+    with open(path, "r+") as file:
+        assert not try_lock(file, kind)
+        assert kind == "flock" or try_lock(file, kind, start=15)
+    job.complete(process)

@@ -1,0 +1,79 @@
+"""Images whose checksums are right and whose content is not."""
+
+import random
+
+import lz4.block
+import msgpack
+import pytest
+
+from ckpt.errors import BadImage
+from ckpt.image.header import BLOCK, VERSION, Header, checksum, padded
+from ckpt.image.reader import Image
+
+ODD_VALUES = [None, True, -1, 0, 1, 4097, 2**31, 2**63 - 1, 2**64 - 1, -(2**63), 0.5, "", b"\0", b"../x", [], [[]], {}]
+
+
+@pytest.fixture
+def image(job):
+    job.save("tree/shared_memory.c", options=["--no-code"])
+    return job.image.read_bytes()
+
+
+def with_header(image, **changes):
+    return Header.parse(image[:BLOCK], b"")._replace(**changes).pack() + image[BLOCK:]
+
+
+def manifest_of(image):
+    header = Header.parse(image[:BLOCK], b"")
+    stored = image[header.manifest_offset :][: header.manifest_stored]
+    return msgpack.unpackb(lz4.block.decompress(stored, header.manifest_size), strict_map_key=False)
+
+
+def with_manifest(image, manifest):
+    encoded = msgpack.packb(manifest)
+    stored = lz4.block.compress(encoded, store_size=False)
+    block = stored.ljust(padded(len(stored)), b"\0")
+    rest = image[: Header.parse(image[:BLOCK], b"").manifest_offset] + block
+    return with_header(rest, manifest_stored=len(stored), manifest_size=len(encoded), manifest_checksum=checksum(block))
+
+
+def mutate(node, generator):
+    """Replaces one value somewhere in a tree of lists and dictionaries."""
+    key = generator.choice(list(node) if isinstance(node, dict) else range(len(node)))
+    if node[key] and isinstance(node[key], list | dict) and generator.random() < 0.9:
+        mutate(node[key], generator)
+    else:
+        node[key] = generator.choice(ODD_VALUES)
+
+
+def test_a_newer_format_or_an_absurd_size_is_refused(job, image):
+    for changes, cause in [
+        ({"version": VERSION + 1}, "version"),
+        ({"features": 1 << 40}, "feature"),
+        ({"manifest_size": 2**31 - 1}, "manifest"),
+        ({"manifest_size": 2**60}, "manifest"),
+        ({"manifest_stored": 2**60}, "job.ckpt"),
+        ({"manifest_offset": 2**63}, "job.ckpt"),
+    ]:
+        job.write(job.image, with_header(image, **changes))
+        job.refused(cause)
+
+
+@pytest.mark.parametrize("seed", range(2))
+def test_a_mutated_manifest_is_read_or_called_bad(job, image, seed):
+    def is_accepted(manifest):
+        job.write(job.image, with_manifest(image, manifest))
+        try:
+            with Image(str(job.image)) as opened:
+                opened.verify()
+        except BadImage:
+            return False
+        return True
+
+    assert is_accepted(manifest_of(image))
+    generator, outcomes = random.Random(seed), []
+    for _ in range(300):
+        manifest = manifest_of(image)
+        mutate(manifest, generator)
+        outcomes.append(is_accepted(manifest))
+    assert not all(outcomes)
