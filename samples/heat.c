@@ -10,7 +10,7 @@ enum { SIDE = 402, THREADS = 4, ROWS = (SIDE - 2) / THREADS };
 
 static double plates[2][SIDE][SIDE];
 static pthread_barrier_t barrier;
-static long steps = 10000;
+static long steps = 20000;
 
 static void *relax(void *argument) {
     long first = 1 + (long)argument * ROWS;

@@ -13,7 +13,8 @@ int main(void) {
         if (access("ping", F_OK)) continue;
         if (++pings == 2) {
             CHECK(!madvise(dropped, SIZE, MADV_DONTNEED) && read(zero, read_into, SIZE) == SIZE);
-            CHECK(mmap(remapped, SIZE, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_FIXED, -1, 0) == remapped);
+            int afresh = MAP_PRIVATE | MAP_ANONYMOUS | MAP_FIXED;
+            CHECK(mmap(remapped, SIZE, PROT_READ | PROT_WRITE, afresh, -1, 0) == remapped);
             CHECK(mremap(moving, SIZE, SIZE, MREMAP_MAYMOVE | MREMAP_FIXED, target) == target);
             pid_t child = fork();
             if (!child) _exit(!memset(shared, 9, SIZE));

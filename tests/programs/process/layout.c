@@ -35,7 +35,7 @@ static void find_in(struct mapping *all, int count, struct mapping *one, unsigne
                 return;
             dprintf(2, "one has  %lx %s %s %s\n", other->start, other->rights, other->flags, other->name);
         }
-    dprintf(2, "%s %lx %s %s %s\n", all == after ? "before:" : "after:", one->start, one->rights, one->flags, one->name);
+    dprintf(2, "%s %lx %s %s %s\n", all == after ? "was" : "is now", one->start, one->rights, one->flags, one->name);
     CHECK(!"the same mapping");
 }
 

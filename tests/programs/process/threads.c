@@ -25,7 +25,8 @@ static void *body(void *argument) {
     CHECK(!prctl(PR_GET_NAME, seen) && !strcmp(name, seen));
     CHECK(!syscall(SYS_get_robust_list, 0, &head[1], &size) && head[0] == head[1]);
     pthread_sigmask(SIG_SETMASK, NULL, &mask);
-    for (int number = SIGRTMIN; number <= SIGRTMAX; number++) CHECK(sigismember(&mask, number) == (number == own_signal));
+    for (int number = SIGRTMIN; number <= SIGRTMAX; number++)
+        CHECK(sigismember(&mask, number) == (number == own_signal));
     CHECK(!sigwait(&mask, &received) && received == own_signal);
     return argument;
 }

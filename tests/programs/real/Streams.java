@@ -4,7 +4,8 @@ import java.util.stream.LongStream;
 
 public class Streams {
     static long work(long state) {
-        return LongStream.range(state, state + 50000).parallel().mapToObj(Long::toString).mapToLong(String::hashCode).sum();
+        return LongStream.range(state, state + 50000).parallel()
+            .mapToObj(Long::toString).mapToLong(String::hashCode).sum();
     }
 
     public static void main(String[] arguments) throws Exception {

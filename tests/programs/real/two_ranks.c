@@ -9,7 +9,8 @@ static long work(long state) {
     static long sent[COUNT], received[COUNT];
     long sum = 0, total;
     for (int i = 0; i < COUNT; i++) sent[i] = (state + rank) * i % 1000003;
-    MPI_Sendrecv(sent, COUNT, MPI_LONG, !rank, 0, received, COUNT, MPI_LONG, !rank, 0, MPI_COMM_WORLD, MPI_STATUS_IGNORE);
+    MPI_Sendrecv(sent, COUNT, MPI_LONG, !rank, 0,
+                 received, COUNT, MPI_LONG, !rank, 0, MPI_COMM_WORLD, MPI_STATUS_IGNORE);
     for (int i = 0; i < COUNT; i++) sum += received[i];
     MPI_Allreduce(&sum, &total, 1, MPI_LONG, MPI_SUM, MPI_COMM_WORLD);
     return total;
