@@ -1,0 +1,179 @@
+"""aarch64."""
+
+import struct
+from collections.abc import Callable, Mapping
+
+from ckpt.arch.base import Architecture, Interruption, Layout, Registers, Regsets, assemble
+from ckpt.errors import CkptError
+
+# fmt: off
+CALLS = {
+    "accept": 202, "accept4": 242, "bind": 200, "brk": 214, "capget": 90, "capset": 91, "chdir": 49,
+    "clock_getres": 114, "clock_gettime": 113, "clock_nanosleep": 115, "clone": 220, "clone3": 435, "close": 57,
+    "close_range": 436, "connect": 203, "dup3": 24, "epoll_ctl": 21, "epoll_pwait": 22, "epoll_pwait2": 441,
+    "execve": 221, "execveat": 281, "exit": 93, "exit_group": 94, "fchdir": 50, "fcntl": 25, "futex": 98,
+    "get_robust_list": 100, "getitimer": 102, "getpgid": 155, "getpid": 172, "getppid": 173, "getpriority": 141,
+    "getsid": 156, "getsockopt": 209, "gettid": 178, "io_getevents": 4, "io_uring_enter": 426, "io_uring_register": 427,
+    "io_uring_setup": 425, "ioctl": 29, "ioprio_get": 31, "ioprio_set": 30, "kcmp": 272, "kill": 129, "listen": 201,
+    "lseek": 62, "madvise": 233, "membarrier": 283, "migrate_pages": 238, "mincore": 232, "mlock2": 284, "mmap": 222,
+    "mount": 40, "move_pages": 239, "mprotect": 226, "mremap": 216, "mseal": 462, "munmap": 215, "nanosleep": 101,
+    "openat": 56, "personality": 92, "pidfd_getfd": 438, "pidfd_open": 434, "prctl": 167, "prlimit64": 261,
+    "process_vm_readv": 270, "process_vm_writev": 271, "pwrite64": 68, "read": 63, "readv": 65, "recvfrom": 207,
+    "recvmmsg": 243, "recvmsg": 212, "restart_syscall": 128, "rseq": 293, "rt_sigaction": 134, "rt_sigqueueinfo": 138,
+    "rt_sigtimedwait": 137, "rt_tgsigqueueinfo": 240, "sched_getaffinity": 123, "sched_getattr": 275,
+    "sched_getparam": 121, "sched_getscheduler": 120, "sched_rr_get_interval": 127, "sched_setaffinity": 122,
+    "sched_setattr": 274, "sched_setparam": 118, "sched_setscheduler": 119, "seccomp": 277, "semop": 193,
+    "semtimedop": 192, "sendmmsg": 269, "sendmsg": 211, "sendto": 206, "set_robust_list": 99, "set_tid_address": 96,
+    "setgroups": 159, "setresgid": 149, "setresuid": 147,
+    "setitimer": 103, "setpgid": 154, "setpriority": 140, "setsid": 157, "setsockopt": 208, "shmat": 196, "shmctl": 195,
+    "shmget": 194, "sigaltstack": 132, "signalfd4": 74, "socket": 198, "tgkill": 131, "timer_create": 107,
+    "timer_delete": 111, "timer_gettime": 108, "timer_settime": 110, "tkill": 130, "umask": 166, "unshare": 97,
+    "userfaultfd": 282, "wait4": 260, "waitid": 95, "write": 64, "writev": 66,
+}
+# fmt: on
+X0, X8, X19, X20, X21, SP, PC, PSTATE = 0, 8, 19, 20, 21, 31, 32, 33
+
+STUB = (
+    ("7f0214eb", "1: cmp x19, x20"),  # x19: the next entry; x20: the end of the table
+    ("20010054", "b.eq 2f"),
+    ("680240f9", "ldr x8, [x19]"),
+    ("608640a9", "ldp x0, x1, [x19, #8]"),
+    ("628e41a9", "ldp x2, x3, [x19, #24]"),
+    ("649642a9", "ldp x4, x5, [x19, #40]"),
+    ("010000d4", "svc #0"),
+    ("601e00f9", "str x0, [x19, #56]"),
+    ("73020191", "add x19, x19, #64"),
+    ("f7ffff17", "b 1b"),
+    ("550000b5", "2: cbnz x21, 3f"),  # x21: the rescue frame, or zero
+    ("000020d4", "brk #0"),
+    ("bf020091", "3: mov sp, x21"),
+    ("681180d2", "mov x8, #139"),  # rt_sigreturn
+    ("010000d4", "svc #0"),
+)
+FAR_JUMP = (("50000058", "ldr x16, 1f"), ("00021fd6", "br x16; 1:"))
+
+NT_PRFPREG, NT_ARM_TLS, NT_ARM_SYSTEM_CALL, NT_ARM_SVE = 2, 0x401, 0x404, 0x405
+NT_ARM_PACA_KEYS, NT_ARM_PACG_KEYS, NT_ARM_TAGGED_ADDR_CTRL, NT_ARM_PAC_ENABLED_KEYS = 0x407, 0x408, 0x409, 0x40A
+NT_ARM_SSVE, NT_ARM_ZA = 0x40B, 0x40C
+
+SVE_HEADER = struct.Struct("IIHHHH")  # size, max_size, vl, max_vl, flags, reserved
+SVE_REGISTERS_LIVE = 1
+BRANCH_TYPE = 0b11 << 10
+FPSIMD_MAGIC, FPSIMD_SIZE = 0x46508001, 528
+SIGINFO_SIZE, SIGSET_ROOM, RESERVED_SIZE = 128, 128, 4096
+INVALID_STACK_FLAGS = 0x7FF0  # rt_sigreturn ignores the EINVAL, and so leaves the alternate stack alone
+
+V8_0 = frozenset({"fp", "asimd"})
+V8_2 = V8_0 | {"atomics", "asimdrdm", "crc32"}
+NOT_FEATURES = {"evtstrm", "cpuid", "ssbs", "dit", "bti", "dgh", "ecv", "afp", "rpres"}
+
+
+def vector_length(regset: bytes) -> int:
+    length: int = SVE_HEADER.unpack_from(regset)[2]
+    return length
+
+
+def is_live(regset: bytes) -> bool:
+    return bool(SVE_HEADER.unpack_from(regset)[4] & SVE_REGISTERS_LIVE)
+
+
+class Aarch64(Architecture):
+    name = "aarch64"
+    elf_machine = 183
+    audit_arch = 0xC00000B7
+    calls = CALLS
+    register_count = 34
+    pc, sp, result, number = PC, SP, X0, X8
+    arguments = (0, 1, 2, 3, 4, 5)
+    call_instruction = bytes.fromhex("010000d4")
+    red_zone = 0
+    clone_child_tid = 4
+    regsets = (  # in the order of loading: the wider vector sets overlay the narrower
+        *(NT_PRFPREG, NT_ARM_TLS, NT_ARM_SVE, NT_ARM_SSVE, NT_ARM_ZA),
+        *(NT_ARM_PACA_KEYS, NT_ARM_PACG_KEYS, NT_ARM_PAC_ENABLED_KEYS, NT_ARM_TAGGED_ADDR_CTRL),
+    )
+    call_number_regset = NT_ARM_SYSTEM_CALL
+    epoll_event = "=I4xQ"
+    stub = assemble(STUB)
+    trap_offset = stub.index(bytes.fromhex("000020d4"))
+    vdso_prefix = "__kernel_"
+    cpuinfo_key = b"Features"
+    levels: Mapping[str, frozenset[str]] = {"armv8-a": V8_0, "armv8.2-a": V8_2}
+
+    def is_native(self, registers: Registers) -> bool:
+        return len(registers) == self.register_count
+
+    def interruption(self, registers: Registers, read: Callable[[int, int], bytes]) -> tuple[Interruption, int]:
+        # The kernel has rewound a restartable call, and forgotten it, before it lets a tracer look.
+        code, number = read(registers[PC] - 4, 8), registers[X8]
+        if code[4:] == self.call_instruction:
+            return Interruption.RESTART_BLOCK if number == CALLS["restart_syscall"] else Interruption.RESTART, number
+        return Interruption.RETURNED if code[:4] == self.call_instruction else Interruption.NONE, number
+
+    def rewound(self, registers: Registers, standing: Interruption, number: int) -> Registers:
+        rewound = registers.copy()
+        if standing is Interruption.RETURNED:
+            rewound[PC] -= len(self.call_instruction)
+        rewound[X8] = number
+        return rewound
+
+    def outside_call(self, registers: Registers) -> Registers:
+        return registers.copy()
+
+    def enter_stub(self, registers: Registers, code: int, table: int, end: int, frame: int) -> Registers:
+        entry = registers.copy()
+        entry[PC], entry[X19], entry[X20], entry[X21], entry[X0] = code, table, end, frame, 0
+        entry[PSTATE] &= ~BRANCH_TYPE
+        return entry
+
+    def rescue_frame(self, registers: Registers, regsets: Regsets, mask: int) -> bytes:
+        vectors, status = regsets[NT_PRFPREG][:512], regsets[NT_PRFPREG][512:520]
+        ucontext = struct.pack(f"QQQi4xQQ{SIGSET_ROOM}x", 0, 0, 0, INVALID_STACK_FLAGS, 0, mask)
+        mcontext = struct.pack("35Q8x", 0, *registers)
+        fpsimd = struct.pack("II", FPSIMD_MAGIC, FPSIMD_SIZE) + status + vectors
+        return bytes(SIGINFO_SIZE) + ucontext + mcontext + fpsimd.ljust(RESERVED_SIZE, b"\0")
+
+    def near_jump(self, origin: int, target: int) -> bytes:
+        return struct.pack("I", 0x14000000 | (target - origin) // 4 & 0x3FFFFFF)  # b target
+
+    def far_jump(self, target: int) -> bytes:
+        return assemble(FAR_JUMP) + struct.pack("Q", target)
+
+    def is_feature(self, flag: str) -> bool:
+        return flag not in NOT_FEATURES
+
+    def worth_saving(self, regsets: Regsets) -> Regsets:
+        kept = dict(regsets)
+        for note in (NT_ARM_SSVE, NT_ARM_ZA):
+            if note in kept and SVE_HEADER.unpack_from(kept[note])[0] <= SVE_HEADER.size:
+                del kept[note]
+        if NT_ARM_SSVE in kept and not is_live(kept[NT_ARM_SSVE]):
+            del kept[NT_ARM_SSVE]
+        if NT_ARM_SSVE in kept:
+            kept.pop(NT_ARM_SVE, None)
+        return kept
+
+    def lost_in_call(self, regsets: Regsets) -> Regsets:
+        return {note: regsets[note] for note in (NT_ARM_SVE, NT_ARM_SSVE) if note in regsets and is_live(regsets[note])}
+
+    def convert(self, saved: Regsets, layout: Layout, fresh: Regsets) -> Regsets:
+        sets = {note: saved[note] for note in self.regsets if note in saved and note in fresh}
+        sets[NT_ARM_TLS] = sets[NT_ARM_TLS][: len(fresh[NT_ARM_TLS])]
+        for note in (NT_ARM_SVE, NT_ARM_SSVE):
+            if note in saved and (note not in fresh or vector_length(saved[note]) > SVE_HEADER.unpack_from(fresh[note])[3]):
+                if is_live(saved[note]) or note in fresh:
+                    bits = vector_length(saved[note]) * 8
+                    raise CkptError(f"the job uses {bits}-bit sve vectors, which this CPU lacks")
+                sets.pop(note, None)
+        return sets
+
+    def baseline_environment(self, level: str, environment: Mapping[str, str]) -> dict[str, str]:
+        tunables = (environment.get("GLIBC_TUNABLES"), "glibc.cpu.name=generic")
+        return {
+            "GLIBC_TUNABLES": ":".join(filter(None, tunables)),
+            "OPENBLAS_CORETYPE": "ARMV8",
+            "NPY_DISABLE_CPU_FEATURES": "ASIMDHP ASIMDDP ASIMDFHM SVE",
+        }
+
+
+ARCHITECTURE = Aarch64()

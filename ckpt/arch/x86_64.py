@@ -1,0 +1,260 @@
+"""x86-64."""
+
+import functools
+import struct
+from collections.abc import Callable, Mapping
+
+from ckpt.arch.base import WORD, Architecture, Interruption, Layout, Registers, Regsets, assemble, signed
+from ckpt.errors import CkptError
+
+# fmt: off
+CALLS = {
+    "accept": 43, "accept4": 288, "arch_prctl": 158, "bind": 49, "brk": 12, "capget": 125, "capset": 126, "chdir": 80,
+    "clock_getres": 229, "clock_gettime": 228, "clock_nanosleep": 230, "clone": 56, "clone3": 435, "close": 3,
+    "close_range": 436, "connect": 42, "dup3": 292, "epoll_ctl": 233, "epoll_pwait": 281, "epoll_pwait2": 441,
+    "epoll_wait": 232, "execve": 59, "execveat": 322, "exit": 60, "exit_group": 231, "fchdir": 81, "fcntl": 72,
+    "fork": 57, "futex": 202, "get_robust_list": 274, "getitimer": 36, "getpgid": 121, "getpgrp": 111, "getpid": 39,
+    "getppid": 110, "getpriority": 140, "getsid": 124, "getsockopt": 55, "gettid": 186, "io_getevents": 208,
+    "io_uring_enter": 426, "io_uring_register": 427, "io_uring_setup": 425, "ioctl": 16, "ioprio_get": 252,
+    "ioprio_set": 251, "kcmp": 312, "kill": 62, "listen": 50, "lseek": 8, "madvise": 28, "membarrier": 324,
+    "migrate_pages": 256, "mincore": 27, "mlock2": 325, "mmap": 9, "mount": 165, "move_pages": 279, "mprotect": 10,
+    "mremap": 25, "mseal": 462, "munmap": 11, "nanosleep": 35, "openat": 257, "personality": 135, "pidfd_getfd": 438,
+    "pidfd_open": 434, "poll": 7, "prctl": 157, "prlimit64": 302, "process_vm_readv": 310, "process_vm_writev": 311,
+    "pwrite64": 18, "read": 0, "readv": 19, "recvfrom": 45, "recvmmsg": 299, "recvmsg": 47, "restart_syscall": 219,
+    "rseq": 334, "rt_sigaction": 13, "rt_sigqueueinfo": 129, "rt_sigtimedwait": 128, "rt_tgsigqueueinfo": 297,
+    "sched_getaffinity": 204, "sched_getattr": 315, "sched_getparam": 143, "sched_getscheduler": 145,
+    "sched_rr_get_interval": 148, "sched_setaffinity": 203, "sched_setattr": 314, "sched_setparam": 142,
+    "sched_setscheduler": 144, "seccomp": 317, "semop": 65, "semtimedop": 220, "sendmmsg": 307, "sendmsg": 46,
+    "sendto": 44, "set_robust_list": 273, "set_tid_address": 218, "setgroups": 116, "setresgid": 119, "setresuid": 117,
+    "setitimer": 38, "setpgid": 109, "setpriority": 141,
+    "setsid": 112, "setsockopt": 54, "shmat": 30, "shmctl": 31, "shmget": 29, "sigaltstack": 131, "signalfd4": 289,
+    "socket": 41, "tgkill": 234, "timer_create": 222, "timer_delete": 226, "timer_gettime": 224, "timer_settime": 223,
+    "tkill": 200, "umask": 95, "unshare": 272, "userfaultfd": 323, "vfork": 58, "wait4": 61, "waitid": 247, "write": 1,
+    "writev": 20,
+}
+(R15, R14, R13, R12, RBP, RBX, R11, R10, R9, R8, RAX, RCX, RDX, RSI, RDI,
+ ORIG_RAX, RIP, CS, EFLAGS, RSP, SS) = range(21)
+# fmt: on
+
+STUB = (
+    ("4c39e3", "1: cmp %r12, %rbx"),  # rbx: the next entry; r12: the end of the table
+    ("7427", "je 2f"),
+    ("488b03", "mov (%rbx), %rax"),
+    ("488b7b08", "mov 8(%rbx), %rdi"),
+    ("488b7310", "mov 16(%rbx), %rsi"),
+    ("488b5318", "mov 24(%rbx), %rdx"),
+    ("4c8b5320", "mov 32(%rbx), %r10"),
+    ("4c8b4328", "mov 40(%rbx), %r8"),
+    ("4c8b4b30", "mov 48(%rbx), %r9"),
+    ("0f05", "syscall"),
+    ("48894338", "mov %rax, 56(%rbx)"),
+    ("4883c340", "add $64, %rbx"),
+    ("ebd4", "jmp 1b"),
+    ("4d85ed", "2: test %r13, %r13"),  # r13: the rescue frame, or zero
+    ("7501", "jne 3f"),
+    ("cc", "int3"),
+    # rt_sigreturn would need the whole XSAVE area in the frame; the stub has touched none of it.
+    ("4c89ec", "3: mov %r13, %rsp"),
+    ("b80e000000", "mov $14, %eax"),  # rt_sigprocmask(SIG_SETMASK, frame, NULL, 8)
+    ("bf02000000", "mov $2, %edi"),
+    ("4889e6", "mov %rsp, %rsi"),
+    ("31d2", "xor %edx, %edx"),
+    ("41ba08000000", "mov $8, %r10d"),
+    ("0f05", "syscall"),
+    ("58", "pop %rax"),
+    ("58 5b 59 5a 5e 5f", "pop %rax; pop %rbx; pop %rcx; pop %rdx; pop %rsi; pop %rdi"),
+    ("4158 4159 415a 415b 415c 415d", "pop %r8; pop %r9; pop %r10; pop %r11; pop %r12; pop %r13"),
+    ("48cf", "iretq"),  # loads rip, the flags and rsp at once
+)
+RESCUED = (RAX, RBX, RCX, RDX, RSI, RDI, R8, R9, R10, R11, R12, R13, RIP, CS, EFLAGS, RSP, SS)
+
+CPUID = (  # void cpuid(unsigned leaf, unsigned subleaf, unsigned out[2])
+    ("53", "push %rbx"),
+    ("4989d0", "mov %rdx, %r8"),
+    ("89f8", "mov %edi, %eax"),
+    ("89f1", "mov %esi, %ecx"),
+    ("0fa2", "cpuid"),
+    ("418900", "mov %eax, (%r8)"),
+    ("41895804", "mov %ebx, 4(%r8)"),
+    ("5b", "pop %rbx"),
+    ("c3", "ret"),
+)
+
+NT_PRFPREG, NT_X86_XSTATE = 2, 0x202
+USER_CS = 0x33
+ERESTARTSYS, ERESTARTNOINTR, ERESTARTNOHAND, ERESTART_RESTARTBLOCK = 512, 513, 514, 516
+
+XSAVE_LEAF = 0xD
+LEGACY_SIZE, SOFTWARE_BYTES, HEADER_END = 512, 464, 576
+MXCSR_MASK = slice(28, 32)
+X87_AND_SSE, PKRU, TILE_DATA = 0b11, 9, 18
+COMPONENTS = {2: "avx", 3: "mpx", 4: "mpx", 5: "avx512f", 6: "avx512f", 7: "avx512f", 17: "amx", 18: "amx", 19: "apx"}
+ARCH_REQ_XCOMP_PERM = 0x1023
+
+V1 = frozenset({"sse", "sse2"})
+V2 = V1 | {"cx16", "lahf_lm", "popcnt", "pni", "ssse3", "sse4_1", "sse4_2"}
+V3 = V2 | {"avx", "avx2", "bmi1", "bmi2", "f16c", "fma", "abm", "movbe", "xsave"}
+V4 = V3 | {"avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl"}
+OTHER_FEATURES = {"adx", "aes", "apx", "gfni", "pclmulqdq", "rtm", "sha_ni", "vaes", "vpclmulqdq", "xsavec", "fma4"}
+
+# By level, what lies above it: for glibc's tunable, and in the names of old and new NumPy.
+ABOVE_V4 = ("RTM XSAVEC XSAVE", "AVX512_CLX AVX512_CNL AVX512_ICL AVX512_SPR")
+ABOVE_V3 = ("AVX512F AVX512CD AVX512BW AVX512DQ AVX512VL", "AVX512F AVX512CD AVX512_SKX X86_V4")
+ABOVE_V2 = ("AVX AVX2 BMI1 BMI2 FMA FMA4 LZCNT MOVBE AVX_Fast_Unaligned_Load", "AVX F16C FMA3 AVX2 X86_V3")
+ABOVE_V1 = ("SSSE3 SSE4_1 SSE4_2 POPCNT", "")
+SWITCHES = {  # what to mask, then OpenBLAS's, MKL's and oneDNN's names for the level
+    "x86-64-v4": ((ABOVE_V4,), "SkylakeX", "AVX512", "AVX512_CORE"),
+    "x86-64-v3": ((ABOVE_V4, ABOVE_V3), "Haswell", "AVX2", "AVX2"),
+    "x86-64-v2": ((ABOVE_V4, ABOVE_V3, ABOVE_V2), "Nehalem", "SSE4_2", "SSE41"),
+    "x86-64": ((ABOVE_V4, ABOVE_V3, ABOVE_V2, ABOVE_V1), "Prescott", "SSE4_2", "SSE41"),
+}
+
+
+@functools.cache
+def xsave_layout() -> Layout:
+    """Asks CPUID where XSAVE puts each component; makers differ."""
+    import ctypes
+    import mmap
+
+    code = mmap.mmap(-1, mmap.PAGESIZE, mmap.MAP_PRIVATE, mmap.PROT_READ | mmap.PROT_WRITE | mmap.PROT_EXEC)
+    code.write(assemble(CPUID))
+    signature = ctypes.CFUNCTYPE(None, ctypes.c_uint, ctypes.c_uint, ctypes.c_void_p)
+    function = signature(ctypes.addressof(ctypes.c_char.from_buffer(code)))
+
+    def cpuid(leaf: int, subleaf: int) -> tuple[int, int]:
+        out = (ctypes.c_uint * 2)()
+        function(leaf, subleaf, out)
+        return out[0], out[1]
+
+    supported = cpuid(XSAVE_LEAF, 0)[0] if cpuid(0, 0)[0] >= XSAVE_LEAF else 0
+    return {bit: cpuid(XSAVE_LEAF, bit)[::-1] for bit in range(2, 32) if supported >> bit & 1}
+
+
+def in_use(area: bytes) -> int:
+    """XSTATE_BV: the components that are not at their initial value."""
+    return int.from_bytes(area[LEGACY_SIZE : LEGACY_SIZE + 8], "little") if len(area) > LEGACY_SIZE else X87_AND_SSE
+
+
+def convert_xsave(area: bytes, theirs: Layout, fresh: bytes, ours: Layout) -> bytes:
+    """Moves each component of an XSAVE (or bare FXSAVE) area to where this processor wants it."""
+    converted = bytearray(fresh)
+    converted[:SOFTWARE_BYTES] = area[:SOFTWARE_BYTES]
+    converted[MXCSR_MASK] = fresh[MXCSR_MASK]
+    used = in_use(area) & X87_AND_SSE | in_use(fresh) & 1 << PKRU
+    for bit, (offset, size) in theirs.items():
+        if not in_use(area) >> bit & 1:
+            continue
+        component = area[offset : offset + size]
+        if bit in ours and ours[bit][0] + size <= len(fresh):
+            converted[ours[bit][0] : ours[bit][0] + size] = component
+            used |= 1 << bit
+        elif bit != PKRU and any(component):
+            name = COMPONENTS.get(bit, f"XSAVE component {bit}")
+            raise CkptError(f"the job has live {name} registers, which this CPU lacks", "restart on a CPU like the first")
+    if len(fresh) > LEGACY_SIZE:
+        converted[LEGACY_SIZE:HEADER_END] = used.to_bytes(HEADER_END - LEGACY_SIZE, "little")
+    return bytes(converted)
+
+
+class X86(Architecture):
+    name = "x86_64"
+    elf_machine = 62
+    audit_arch = 0xC000003E
+    calls = CALLS
+    register_count = 27
+    pc, sp, result, number = RIP, RSP, RAX, RAX
+    arguments = (RDI, RSI, RDX, R10, R8, R9)
+    call_instruction = bytes.fromhex("0f05")
+    red_zone = 128
+    clone_child_tid = 3
+    regsets = (NT_PRFPREG, NT_X86_XSTATE)
+    epoll_event = "=IQ"
+    stub = assemble(STUB)
+    trap_offset = stub.index(b"\xcc") + 1
+    vdso_prefix = "__vdso_"
+    cpuinfo_key = b"flags"
+    levels: Mapping[str, frozenset[str]] = {"x86-64": V1, "x86-64-v2": V2, "x86-64-v3": V3, "x86-64-v4": V4}
+
+    def is_native(self, registers: Registers) -> bool:
+        return len(registers) == self.register_count and registers[CS] == USER_CS
+
+    def interruption(self, registers: Registers, read: Callable[[int, int], bytes]) -> tuple[Interruption, int]:
+        number, error = signed(registers[ORIG_RAX], 32), -signed(registers[RAX])
+        if registers[RAX] == CALLS["restart_syscall"] and read(registers[RIP], 2) == self.call_instruction:
+            return Interruption.RESTART_BLOCK, registers[RAX]  # the kernel has just rewound it
+        if number < 0:
+            return Interruption.NONE, number
+        if error == ERESTART_RESTARTBLOCK:
+            return Interruption.RESTART_BLOCK, number
+        if error in (ERESTARTSYS, ERESTARTNOINTR, ERESTARTNOHAND):
+            return Interruption.RESTART, number
+        return Interruption.RETURNED, number
+
+    def rewound(self, registers: Registers, standing: Interruption, number: int) -> Registers:
+        rewound = self.outside_call(registers)
+        if standing is not Interruption.RESTART_BLOCK or signed(registers[RAX]) < 0:
+            rewound[RIP] -= len(self.call_instruction)
+        rewound[RAX] = number
+        return rewound
+
+    def outside_call(self, registers: Registers) -> Registers:
+        copy = registers.copy()
+        copy[ORIG_RAX] = WORD
+        return copy
+
+    def restartable(self, registers: Registers, rewound: Registers) -> Registers:
+        copy = registers.copy()
+        if signed(copy[RAX]) == -4:  # EINTR, which is now to happen only if a handler runs
+            copy[RAX] = -ERESTARTNOHAND & WORD
+        return copy
+
+    def number_loaded_before(self, code: bytes) -> set[int]:
+        return {code[at + 1] for at in range(len(code) - 4) if code[at] == 0xB8 and not any(code[at + 2 : at + 5])}
+
+    def enter_stub(self, registers: Registers, code: int, table: int, end: int, frame: int) -> Registers:
+        entry = self.outside_call(registers)
+        entry[RIP], entry[RBX], entry[R12], entry[R13], entry[RAX] = code, table, end, frame, 0
+        return entry
+
+    def rescue_frame(self, registers: Registers, regsets: Regsets, mask: int) -> bytes:
+        return struct.pack(f"{1 + len(RESCUED)}Q", mask, *(registers[index] for index in RESCUED))
+
+    def near_jump(self, origin: int, target: int) -> bytes:
+        return b"\xe9" + struct.pack("i", target - origin - 5)  # jmp target
+
+    def far_jump(self, target: int) -> bytes:
+        return b"\xff\x25\0\0\0\0" + struct.pack("Q", target)  # jmp *0(%rip); .quad target
+
+    def is_feature(self, flag: str) -> bool:
+        return flag in V4 or flag in OTHER_FEATURES or flag.startswith(("avx", "amx"))
+
+    def layout(self) -> Layout:
+        return xsave_layout()
+
+    def worth_saving(self, regsets: Regsets) -> Regsets:
+        return {NT_X86_XSTATE: regsets[NT_X86_XSTATE]} if NT_X86_XSTATE in regsets else regsets
+
+    def convert(self, saved: Regsets, layout: Layout, fresh: Regsets) -> Regsets:
+        area = saved.get(NT_X86_XSTATE) or saved[NT_PRFPREG]
+        note = NT_X86_XSTATE if NT_X86_XSTATE in fresh else NT_PRFPREG
+        return {note: convert_xsave(area, layout, fresh[note], self.layout())}
+
+    def preparations(self, saved: Regsets) -> list[tuple[str, tuple[int, ...]]]:
+        # Whether the job had asked for AMX cannot be told from its registers, so ask wherever it exists.
+        return [("arch_prctl", (ARCH_REQ_XCOMP_PERM, TILE_DATA))] if TILE_DATA in self.layout() else []
+
+    def baseline_environment(self, level: str, environment: Mapping[str, str]) -> dict[str, str]:
+        above, openblas, mkl, onednn = SWITCHES[level]
+        masked = ",".join(f"-{name}" for glibc, _ in above for name in glibc.split())
+        return {
+            "GLIBC_TUNABLES": ":".join(filter(None, (environment.get("GLIBC_TUNABLES"), f"glibc.cpu.hwcaps={masked}"))),
+            # Lazy binding saves registers in an area sized for the first CPU, and without XSAVE would lose some.
+            "LD_BIND_NOW": "1",
+            "OPENBLAS_CORETYPE": openblas,
+            "MKL_ENABLE_INSTRUCTIONS": mkl,
+            "ONEDNN_MAX_CPU_ISA": onednn,
+            "NPY_DISABLE_CPU_FEATURES": " ".join(numpy for _, numpy in above).strip(),
+        }
+
+
+ARCHITECTURE = X86()

@@ -1,0 +1,48 @@
+"""The terminal that the job runs on, opened by name. A restart gives it the restart command's."""
+
+import os
+import stat
+from contextlib import suppress
+
+from ckpt.descriptors.base import OPEN_FLAGS, Kind, OpenFile, Restoring, Saving
+from ckpt.image.records import Manifest, Terminal
+from ckpt.linux import terminal
+
+
+def note_modes(file: OpenFile, saving: Saving) -> None:
+    if saving.terminal is None and OuterTerminal.claims(file, saving):
+        with saving.borrow(file) as descriptor, suppress(OSError):  # it may have hung up
+            if saving.is_foreground(descriptor):
+                saving.terminal = Terminal(terminal.get_modes(descriptor), terminal.get_size(descriptor))
+
+
+class OuterTerminal(Kind):
+    stream: int  # the standard stream that serves if the restart has no terminal
+    redirectable: bool = False  # it had taken that stream's place, as libuv's does, and so follows it
+
+    @classmethod
+    def claims(cls, file: OpenFile, saving: Saving) -> bool:
+        return stat.S_ISCHR(file.status.st_mode) and terminal.is_terminal(file.status.st_rdev)
+
+    @classmethod
+    def save(cls, file: OpenFile, saving: Saving) -> "OuterTerminal":
+        note_modes(file, saving)
+        table = saving.tables.get(file.pid, {})
+        numbers = [number for number in (0, 1, 2) if number in table and table[number].description == file.description]
+        if numbers and file.status.st_rdev != terminal.CONTROLLING:
+            return cls(numbers[0], redirectable=True)
+        return cls(0 if file.readable else 2)
+
+    def describe(self, manifest: Manifest) -> str:
+        return "the terminal"
+
+    def reopen(self, flags: int, restoring: Restoring) -> int:
+        opening = flags & OPEN_FLAGS | os.O_NOCTTY | os.O_CLOEXEC
+        if os.isatty(self.stream) or not self.redirectable:
+            for path in (*(f"/proc/self/fd/{number}" for number in (self.stream, 0, 1, 2) if os.isatty(number)), "/dev/tty"):
+                with suppress(OSError):
+                    return os.open(path, opening)
+        return os.dup(self.stream)
+
+
+KIND = OuterTerminal

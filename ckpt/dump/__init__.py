@@ -1,0 +1,1 @@
+"""Saving a job: from frozen processes to a durable image."""

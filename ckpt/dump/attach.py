@@ -1,0 +1,68 @@
+"""Checkpointing a process that ckpt did not start: attach, save, detach."""
+
+import os
+import signal
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager, suppress
+
+from xxhash import xxh3_128_hexdigest
+
+from ckpt.dump.checkpoint import ATTEMPTS, Checkpoint, History, Outcome
+from ckpt.dump.survey import Survey, Target
+from ckpt.errors import BadImage, CkptError, Disturbed
+from ckpt.image.pool import Progress
+from ckpt.image.reader import Image
+from ckpt.image.records import Job, Settings
+from ckpt.image.store import Store
+from ckpt.linux import libc, procfs
+from ckpt.tracee.freeze import Freeze
+from ckpt.tracee.tracer import GONE, Tracer
+
+
+@contextmanager
+def _attaching(pid: int, settings: Settings) -> Iterator[Target]:
+    try:
+        command, stat = procfs.strings(pid, "cmdline"), procfs.Stat(pid)
+    except GONE:
+        raise CkptError(f"there is no process {pid}") from None
+    if stat.state == "Z" and stat.threads == 1:
+        raise CkptError(f"{procfs.name(pid)} has exited")
+    directory = b"/"
+    with suppress(OSError):
+        directory = os.readlink(b"/proc/%d/cwd" % pid)
+    job = Job(xxh3_128_hexdigest(f"{procfs.boot_id()} {pid} {stat.started}".encode()), command, directory, settings, 1)
+    libc.raise_descriptor_limit()
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGCHLD])
+    try:
+        yield Target(Tracer(attached=True), pid, job)
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
+
+
+def checkpoint(pid: int, store: Store, settings: Settings, *, final: bool, progress: Progress | None = None) -> Outcome:
+    """Saves `pid` and its descendants; with `final`, kills them once the image is durable."""
+    history = History()
+    with suppress(BadImage), Image(store.path, layers=False) as last:
+        history.learn(last.manifest)
+    attempt = 1
+    while True:
+        with _attaching(pid, settings) as target:
+            taking = Checkpoint(target, store, history, final=final, patient=attempt > 1, progress=progress)
+            try:
+                with closing(taking):
+                    taking.capture()
+                    outcome = taking.write()
+                    if final:
+                        target.tracer.kill_all()
+                    return outcome
+            except Disturbed:
+                if (attempt := attempt + 1) > ATTEMPTS:
+                    raise
+
+
+@contextmanager
+def surveyed(target: Target, store: Store, warnings: list[str]) -> Iterator[Survey]:
+    """Freezes a job and looks at it as a checkpoint would, but writes nothing. Raises Obstacles."""
+    freeze = Freeze(target.tracer, target.root if target.tracer.attached else None)
+    with freeze.frozen(), ExitStack() as borrowed:
+        yield Survey(target, freeze, store, borrowed, warnings.append)

@@ -1,0 +1,157 @@
+"""The kernel's state for a process and its threads: signals, timers, limits, registers."""
+
+import os
+import resource
+import signal
+import time
+from collections.abc import Callable, Sequence
+
+from ckpt.dump.subject import Subject
+from ckpt.image import records
+from ckpt.linux import abi, libc, procfs, ptrace, signals
+from ckpt.linux.signals import Siginfo
+from ckpt.tracee.ids import Ids
+from ckpt.tracee.remote import Out, Syscall
+from ckpt.tracee.tasks import Thread
+
+_NOTIFY = {"signal": abi.SIGEV_SIGNAL, "none": abi.SIGEV_NONE, "thread": abi.SIGEV_THREAD}
+_UNKNOWN_MEMBARRIER = 1 << 4 | 1 << 6  # before Linux 6.3 nobody can ask; registering these does no harm
+
+SignalFilter = Callable[[Siginfo], bool]
+"""Whether a queued signal is the job's own, and not a request to ckpt."""
+
+
+def save_process(subject: Subject, keeps: SignalFilter) -> None:
+    record, pid, status = subject.record, subject.pid, subject.status
+    handled = status.number("SigCgt", 16) | status.number("SigIgn", 16) | signals.bit(signal.SIGCHLD)
+    actions = {number: Out(abi.SIGACTION.size) for number in signals.members(handled)}
+    interval_timers = [Out(abi.ITIMER.size) for _ in range(3)]
+    timers = {entry: Out(abi.ITIMER.size) for entry in procfs.timers(pid)}
+    subreaper = Out(abi.INT.size)
+    brk, record.personality, huge_pages, membarrier, *_ = subject.remote.run(
+        [
+            Syscall("brk", 0),
+            Syscall("personality", abi.PERSONALITY_QUERY),
+            Syscall("prctl", abi.PR_GET_THP_DISABLE, check=False),
+            Syscall("membarrier", abi.MEMBARRIER_GET_REGISTRATIONS, check=False),
+            Syscall("prctl", abi.PR_GET_CHILD_SUBREAPER, subreaper),
+            *(Syscall("rt_sigaction", number, 0, out, abi.WORD.size) for number, out in actions.items()),
+            *(Syscall("getitimer", which, out) for which, out in enumerate(interval_timers)),
+            *(Syscall("timer_gettime", entry.id, out) for entry, out in timers.items()),
+        ]
+    )
+    record.huge_pages_disabled = huge_pages > 0
+    record.membarrier = _UNKNOWN_MEMBARRIER if membarrier < 0 else membarrier
+    record.subreaper = any(subreaper.data)
+    record.actions = {number: out.data for number, out in actions.items() if any(out.data)}
+    record.interval_timers = [out.data for out in interval_timers]
+    record.timers = [_timer(subject, entry, out.data) for entry, out in timers.items()]
+    record.signals = _queued(subject, pid, "ShdPnd", keeps)
+    record.boundaries = subject.stat.boundaries(brk)
+    record.auxv = procfs.read(f"/proc/{pid}/auxv")
+    record.command = procfs.strings(pid, "cmdline")
+    record.umask = status.number("Umask", 8)
+    record.limits = [resource.prlimit(pid, which) for which in range(abi.RLIMITS)]
+    record.directory = _directory(pid)
+    record.credentials = _credentials(status)
+    record.stopped = any(thread.stopped_by for thread in subject.process.threads.values())
+    record.holds = subject.process.holds
+
+
+def clocks(subject: Subject) -> tuple[int, int]:
+    """The monotonic and boot clocks as the job reads them."""
+    outs = {clock: Out(abi.TIMESPEC.size) for clock in (time.CLOCK_MONOTONIC, time.CLOCK_BOOTTIME)}
+    subject.remote.run([Syscall("clock_gettime", clock, out) for clock, out in outs.items()])
+    monotonic, boottime = (seconds * abi.NS + part for seconds, part in (abi.TIMESPEC.unpack(o.data) for o in outs.values()))
+    return monotonic, boottime
+
+
+def has_reported_stop(parent: Subject, child: Subject) -> bool:
+    """Whether the parent has already collected its child's stop with wait."""
+    info = Out(ptrace.SIGINFO_SIZE)
+    local = child.status.innermost("NStgid")
+    parent.remote.call("waitid", os.P_PID, local, info, abi.WAIT_STOPPED | os.WNOWAIT, 0)
+    return not Siginfo.parse(info.data).pid
+
+
+def _timer(subject: Subject, entry: procfs.TimerEntry, setting: bytes) -> records.Timer:
+    thread = subject.seen.get(entry.target, 0) if entry.to_thread else 0
+    notify = _NOTIFY[entry.notify] | (abi.SIGEV_THREAD_ID if thread else 0)
+    if entry.to_thread and not thread:  # that thread has ended, so nobody is told
+        notify = abi.SIGEV_NONE
+    clock = abi.with_clock_owner(entry.clock, subject.tracer.ids.seen)
+    return records.Timer(entry.id, clock, notify, entry.signal, entry.value, thread, setting)
+
+
+def _directory(pid: int) -> records.Directory:
+    handle = b"/proc/%d/cwd" % pid
+    path = os.readlink(handle)
+    if path.endswith(procfs.DELETED) and not (os.path.exists(path) and os.path.samefile(path, handle)):
+        return records.Directory(path.removesuffix(procfs.DELETED), deleted=True)
+    return records.Directory(path)
+
+
+def _credentials(status: procfs.Fields) -> records.Credentials | None:
+    (ruid, euid, suid, _), (rgid, egid, sgid, _) = (map(int, status.get(key).split()) for key in ("Uid", "Gid"))
+    if (ruid, euid, suid) == os.getresuid() and (rgid, egid, sgid) == os.getresgid():
+        return None
+    return records.Credentials((ruid, euid, suid), (rgid, egid, sgid), list(map(int, status.get("Groups").split())))
+
+
+def _queued(subject: Subject, tid: int, key: str, keeps: SignalFilter) -> list[bytes]:
+    ids: Ids = subject.tracer.ids
+    queued = ptrace.queued_signals(tid, shared=key == "ShdPnd")
+    # Past RLIMIT_SIGPENDING a signal is pending without any siginfo.
+    bare = subject.statuses[tid].number(key, 16) & ~signals.mask_of(Siginfo.parse(raw).number for raw in queued)
+    queued += (Siginfo(number, signals.SI_USER, 0, 0, 0).pack() for number in signals.members(bare))
+    return [
+        signals.with_sender(raw, ids.seen)
+        for raw in queued
+        if (info := Siginfo.parse(raw)).number not in (signal.SIGKILL, signal.SIGSTOP) and keeps(info)
+    ]
+
+
+def save_threads(subject: Subject, keeps: SignalFilter, now: int) -> None:
+    threads: Sequence[Thread] = list(subject.process.threads.values())
+    answers = [(Out(abi.STACK.size), Out(abi.WORD.size), Out(abi.INT.size)) for _ in threads]
+    subject.remote.run_each(
+        [
+            (
+                thread,
+                (
+                    Syscall("sigaltstack", 0, stack),
+                    Syscall("prctl", abi.PR_GET_TID_ADDRESS, address, what="ask for a thread's tid address"),
+                    Syscall("prctl", abi.PR_GET_PDEATHSIG, death),
+                ),
+            )
+            for thread, (stack, address, death) in zip(threads, answers, strict=True)
+        ]
+    )
+    own_cpus, own_nice = os.sched_getaffinity(0), os.getpriority(os.PRIO_PROCESS, 0)
+    inherits_no_privileges = subject.tracer.ids.translated or procfs.status(os.getpid()).number("NoNewPrivs")
+    for thread, (stack, address, death) in zip(threads, answers, strict=True):
+        tid, context = thread.tid, thread.context
+        assert context
+        call, cpus = context.call, os.sched_getaffinity(tid)
+        remaining = max(call.deadline - now, 0) if call and call.deadline is not None else None
+        base, flags, size = abi.STACK.unpack(stack.data)
+        subject.record.threads.append(
+            records.Thread(
+                tid=subject.seen[tid],
+                name=procfs.task_file(tid, "comm")[:-1],
+                registers=context.registers,
+                regsets=subject.regsets[tid],
+                mask=context.mask,
+                alternate_stack=(base, flags & ~abi.SS_ONSTACK, size),
+                tid_address=abi.WORD.unpack(address.data)[0],
+                robust_list=libc.robust_list(tid),
+                rseq=ptrace.rseq_registration(tid),
+                blocked=records.Blocked(remaining, call.transferred) if call else None,
+                signals=_queued(subject, tid, "SigPnd", keeps),
+                parent_death_signal=abi.INT.unpack(death.data)[0],
+                nice=os.getpriority(os.PRIO_PROCESS, tid) - own_nice,
+                policy=os.sched_getscheduler(tid),
+                affinity=sorted(cpus) if cpus != own_cpus else [],
+                no_new_privileges=bool(subject.statuses[tid].number("NoNewPrivs") and not inherits_no_privileges),
+            )
+        )

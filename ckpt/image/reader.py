@@ -1,0 +1,166 @@
+"""Reading an image. Nothing is handed out before its checksum has been checked."""
+
+import os
+import stat
+from collections.abc import Callable, Iterable, Sequence
+
+import lz4.block
+import msgpack
+import msgspec
+
+from ckpt.errors import BadImage, show
+from ckpt.image.disk import Disk
+from ckpt.image.header import BLOCK, DAMAGED_REMEDY, MAX_CHUNK, Header, checksum, padded
+from ckpt.image.pool import Meter, Pool, Progress, aligned_buffer
+from ckpt.image.records import LZ4, NONE, RAW, Chunk, Manifest, Piece
+
+Sink = Callable[[Sequence[Piece], memoryview | bytes], None]
+"""Takes the pieces of one decoded chunk. It is called from several threads, and must not keep the buffer."""
+
+
+class _Part:
+    """One file of an image."""
+
+    def __init__(self, path: bytes) -> None:
+        self.path = path
+        try:
+            descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK | os.O_CLOEXEC)
+        except OSError as error:
+            raise BadImage(f"cannot open the image {show(path)}: {error.strerror}") from None
+        self.disk = Disk(descriptor)
+        try:
+            status = os.fstat(descriptor)
+            if not stat.S_ISREG(status.st_mode):
+                raise BadImage(f"{show(path)} is not a ckpt image: it is not a regular file")
+            block = aligned_buffer(BLOCK)
+            self.header = Header.parse(bytes(block[: self._read(block, 0)]), path)
+            if status.st_size != self.header.file_size:
+                what = "truncated" if status.st_size < self.header.file_size else "damaged"
+                sizes = f"it has {status.st_size} bytes and should have {self.header.file_size}"
+                raise BadImage(f"{show(path)} is {what}: {sizes}", DAMAGED_REMEDY)
+        except BaseException:
+            self.close()
+            raise
+
+    def close(self) -> None:
+        os.close(self.disk.descriptor)
+
+    def damaged(self, what: str) -> BadImage:
+        return BadImage(f"{show(self.path)} is damaged: {what}", DAMAGED_REMEDY)
+
+    def _read(self, into: memoryview, offset: int) -> int:
+        try:
+            return self.disk.read(into, offset)
+        except OSError as error:
+            raise BadImage(f"cannot read {show(self.path)} at offset {offset}: {error.strerror}") from None
+
+    def decode(self, chunk: Chunk, buffer: memoryview, what: str) -> memoryview | bytes:
+        data = buffer[: padded(chunk.stored)]
+        if self._read(data, chunk.offset) < len(data) or checksum(data) != chunk.checksum:
+            raise self.damaged(f"{what} at offset {chunk.offset} fails its checksum")
+        if chunk.codec == RAW:
+            return data[: chunk.size]
+        try:
+            decoded: bytes = lz4.block.decompress(data[: chunk.stored], uncompressed_size=chunk.size)
+        except (lz4.block.LZ4BlockError, OverflowError, ValueError):
+            decoded = b""
+        if len(decoded) != chunk.size:
+            raise self.damaged(f"{what} at offset {chunk.offset} does not decode")
+        return decoded
+
+
+class Image:
+    """An open image with its layers. It stays readable even if a later checkpoint replaces the files."""
+
+    def __init__(self, path: bytes | str, progress: Progress | None = None, *, layers: bool = True) -> None:
+        self.path = os.fsencode(path)
+        self.meter = Meter(progress)
+        self._pool = Pool(MAX_CHUNK)
+        self._parts = [_Part(self.path)]
+        try:
+            self.header = self._parts[0].header
+            self.manifest = self._read_manifest()
+            if layers:
+                self._open_layers()
+        except BaseException:
+            self.close()
+            raise
+
+    def __enter__(self) -> "Image":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        while self._parts:
+            self._parts.pop().close()
+
+    @property
+    def size(self) -> int:
+        """The bytes on disk, layers included."""
+        return sum(part.header.file_size for part in self._parts)
+
+    def _read_manifest(self) -> Manifest:
+        part, header = self._parts[0], self.header
+        chunk = Chunk(header.manifest_offset, header.manifest_stored, header.manifest_size, LZ4, 0, [])
+        chunk.checksum = header.manifest_checksum
+        encoded = part.decode(chunk, aligned_buffer(padded(chunk.stored) or BLOCK), "the manifest")
+        try:
+            manifest = msgspec.convert(msgpack.unpackb(encoded, strict_map_key=False), Manifest, builtin_types=(bytes,))
+            _check_references(manifest)
+        except (ValueError, TypeError, msgspec.ValidationError, msgpack.UnpackException) as error:
+            raise part.damaged(f"its manifest is invalid ({error})") from None
+        return manifest
+
+    def _open_layers(self) -> None:
+        directory = os.path.dirname(os.path.realpath(self.path))
+        remedy = "keep an incremental image together with its layers, or make one file of them with `ckpt flatten`"
+        for layer in self.manifest.layers:
+            path = os.path.join(directory, layer.name)
+            if not os.path.exists(path):
+                raise BadImage(f"{show(self.path)} needs the layer {show(path)}, which is missing", remedy)
+            self._parts.append(_Part(path))
+            if self._parts[-1].header.id != layer.id:
+                raise BadImage(f"{show(path)} is not the layer that {show(self.path)} was written over", remedy)
+
+    def decode(self, chunk: Chunk, buffer: memoryview) -> memoryview | bytes:
+        """One chunk's bytes, which may lie in `buffer`, an aligned one of MAX_CHUNK bytes."""
+        return self._parts[chunk.layer].decode(chunk, buffer, "the chunk")
+
+    def read(self, chunks: Iterable[tuple[Chunk, Sink]]) -> None:
+        """Decodes chunks in parallel, in no particular order."""
+
+        def deliver(task: tuple[Chunk, Sink], buffer: memoryview) -> None:
+            chunk, sink = task
+            sink(chunk.pieces, self.decode(chunk, buffer))
+            self.meter.advance(chunk.size)
+
+        self._pool.run(chunks, deliver)
+
+    def check(self, chunks: Iterable[Chunk]) -> None:
+        self.read((chunk, lambda pieces, data: None) for chunk in chunks)
+
+    def verify(self) -> None:
+        """Reads every chunk; raises BadImage at the first fault."""
+        chunks = [chunk for content in self.manifest.contents() for chunk in content]
+        self.meter.expected = sum(chunk.size for chunk in chunks)
+        self.check(chunks)
+
+
+def _check_references(manifest: Manifest) -> None:
+    def require(condition: bool, what: str) -> None:
+        if not condition:
+            raise ValueError(what)
+
+    files, descriptions = len(manifest.files), len(manifest.descriptions)
+    require(bool(manifest.processes and manifest.processes[0].threads), "no live process")
+    for content in manifest.contents():
+        for chunk in content:
+            require(0 < chunk.stored <= chunk.size <= MAX_CHUNK and chunk.offset >= BLOCK, "a chunk's size")
+            require(chunk.codec in (RAW, LZ4) and 0 <= chunk.layer <= len(manifest.layers), "a chunk's codec or layer")
+            require(all(0 <= at < at + size <= chunk.size for _, size, at in chunk.pieces), "a piece outside its chunk")
+    for process in manifest.processes:
+        require(not process.threads or 0 <= process.executable < files, "an unknown executable")
+        require(all(NONE <= each.file < files for each in process.mappings), "a mapping of an unknown file")
+        require(all(0 <= each.description < descriptions for each in process.descriptors), "an unknown description")

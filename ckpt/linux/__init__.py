@@ -1,0 +1,1 @@
+"""The kernel's interfaces, as thin typed functions that raise OSError."""

@@ -1,0 +1,79 @@
+"""Calls that the standard library does not offer."""
+
+import ctypes
+import mmap
+import os
+import resource
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from ckpt.arch import NATIVE
+from ckpt.linux.abi import os_error
+
+library = ctypes.CDLL(None, use_errno=True)
+library.syscall.restype = ctypes.c_long
+
+Argument = int | bytes | ctypes.Array[ctypes.c_char]
+
+
+def call(function: str, *arguments: Argument) -> int:
+    """Calls a C library function that returns -1 and sets errno. The GIL is released meanwhile."""
+    result: int = getattr(library, function)(
+        *(ctypes.c_long(each) if isinstance(each, int) else each for each in arguments)
+    )
+    if result == -1:
+        raise os_error(ctypes.get_errno())
+    return result
+
+
+def syscall(name: str, *arguments: Argument) -> int:
+    return call("syscall", NATIVE.calls[name], *arguments)
+
+
+def prctl(option: int, *arguments: Argument) -> int:
+    return syscall("prctl", option, *arguments, *[0] * (4 - len(arguments)))
+
+
+def buffer(content: int | bytes) -> ctypes.Array[ctypes.c_char]:
+    """Writable memory for a call to fill: so many zeros, or a copy of these bytes."""
+    if isinstance(content, int):
+        return ctypes.create_string_buffer(content)
+    return ctypes.create_string_buffer(content, len(content))
+
+
+def address_of(memory: memoryview | mmap.mmap | bytes) -> int:
+    """Where the bytes lie. The caller keeps them alive."""
+    if isinstance(memory, bytes):
+        return ctypes.cast(ctypes.c_char_p(memory), ctypes.c_void_p).value or 0
+    return ctypes.addressof(ctypes.c_char.from_buffer(memory))
+
+
+def kcmp(kind: int, pid: int, other_pid: int, number: int = 0, other_number: int = 0) -> int:
+    """Orders two kernel objects: 0 if they are the same one, else -1 or 1."""
+    return (0, -1, 1)[syscall("kcmp", pid, other_pid, kind, number, other_number)]
+
+
+def robust_list(tid: int) -> tuple[int, int]:
+    head, size = buffer(8), buffer(8)
+    syscall("get_robust_list", tid, head, size)
+    return int.from_bytes(head.raw, "little"), int.from_bytes(size.raw, "little")
+
+
+def filesystem_type(path: bytes) -> int:
+    """The magic number of the file system that holds `path`."""
+    result = buffer(256)
+    call("statfs", path, result)
+    return int.from_bytes(result.raw[:4], "little")
+
+
+def raise_descriptor_limit() -> None:
+    hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
+
+
+@contextmanager
+def closing(descriptor: int) -> Iterator[int]:
+    try:
+        yield descriptor
+    finally:
+        os.close(descriptor)

@@ -1,0 +1,113 @@
+"""Which pages of a process hold data of its own, and which it has written since we last asked."""
+
+import ctypes
+import errno
+import fcntl
+import os
+import re
+import struct
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from ckpt import ranges
+from ckpt.linux import libc
+from ckpt.linux.abi import PAGE
+from ckpt.ranges import Range
+
+_PAGEMAP_SCAN = 0xC0606610
+_SCAN = struct.Struct("12Q")
+_WALK_END = 4
+_REGION = struct.Struct("3Q")
+_WATCHED, _WRITTEN, _FILE, _PRESENT, _SWAPPED, _ZERO, _GUARD = 1, 2, 4, 8, 16, 32, 256
+_PROTECT_MATCHING = 1
+_REGIONS = 4096
+
+# In /proc/PID/pagemap the top byte of an entry says present, swapped, file or shared, and guard.
+_OWN, _GUARDED = b"o", b"g"
+_ENTRY_KINDS = b"".join(_GUARDED if top & 0x04 else _OWN if top & 0xC0 and not top & 0x20 else b"." for top in range(256))
+_ENTRIES = 1 << 17
+
+UFFD_FLAGS = os.O_CLOEXEC | os.O_NONBLOCK | 1  # UFFD_USER_MODE_ONLY, which needs no privilege
+_UFFDIO_API, _UFFDIO_REGISTER, _UFFD_API = 0xC018AA3F, 0xC020AA00, 0xAA
+_FEATURE_WP_UNPOPULATED, _FEATURE_WP_ASYNC, _MODE_WP = 1 << 13, 1 << 15, 2
+
+
+class Pages(NamedTuple):
+    own: list[Range]  # anonymous pages, in memory or swap; not those that a file or the zero page backs
+    guards: list[Range]
+    unwritten: list[Range]  # own pages that are still under write protection
+
+
+def _scan(pagemap: int, span: Range, flags: int, wanted: int) -> list[tuple[int, int, int]]:
+    regions = libc.buffer(_REGIONS * _REGION.size)
+    found: list[tuple[int, int, int]] = []
+    start, end = span
+    while start < end:
+        foreign = _FILE | _ZERO
+        request = bytearray(
+            _SCAN.pack(
+                *(_SCAN.size, flags, start, end, 0, ctypes.addressof(regions), _REGIONS, 0),
+                *(foreign, foreign, _PRESENT | _SWAPPED, wanted),
+            )
+        )
+        count = fcntl.ioctl(pagemap, _PAGEMAP_SCAN, request)
+        found += _REGION.iter_unpack(memoryview(regions).cast("B")[: count * _REGION.size])
+        start = max(_SCAN.unpack(request)[_WALK_END], found[-1][1] if found else 0)
+    return found
+
+
+def _by_ioctl(pagemap: int, areas: Sequence[Range]) -> Pages:
+    span = (areas[0][0], areas[-1][1])
+    try:
+        regions = _scan(pagemap, span, 0, _WATCHED | _WRITTEN | _GUARD)
+    except OSError as error:
+        if error.errno != errno.EINVAL:
+            raise
+        regions = _scan(pagemap, span, 0, _WATCHED | _WRITTEN)
+    return Pages(
+        ranges.intersect(ranges.merge((start, end) for start, end, kind in regions if not kind & _GUARD), areas),
+        [(start, end) for start, end, kind in regions if kind & _GUARD],
+        ranges.intersect([(start, end) for start, end, kind in regions if kind == _WATCHED], areas),
+    )
+
+
+def _by_reading(pagemap: int, areas: Sequence[Range]) -> Pages:
+    found: dict[bytes, list[Range]] = {_OWN: [], _GUARDED: []}
+    for start, end in areas:
+        for base in range(start, end, _ENTRIES * PAGE):
+            count = min(_ENTRIES, (end - base) // PAGE)
+            entries = os.pread(pagemap, count * 8, base // PAGE * 8)
+            if len(entries) < count * 8:
+                raise ProcessLookupError(errno.ESRCH, os.strerror(errno.ESRCH))
+            kinds = entries[7::8].translate(_ENTRY_KINDS)
+            for kind, runs in found.items():
+                if kind in kinds:
+                    runs += ((base + run.start() * PAGE, base + run.end() * PAGE) for run in re.finditer(kind + b"+", kinds))
+    return Pages(ranges.merge(found[_OWN]), ranges.merge(found[_GUARDED]), [])
+
+
+def scan(pid: int, areas: Sequence[Range]) -> Pages:
+    """Sorts the pages of some private mappings. Before Linux 6.7 the time grows with their virtual size."""
+    if not areas:
+        return Pages([], [], [])
+    with libc.closing(os.open(f"/proc/{pid}/pagemap", os.O_RDONLY | os.O_CLOEXEC)) as pagemap:
+        try:
+            return _by_ioctl(pagemap, areas)
+        except OSError as error:
+            if error.errno not in (errno.ENOTTY, errno.EINVAL):
+                raise
+            return _by_reading(pagemap, areas)
+
+
+def enable_watching(userfaultfd: int) -> None:
+    """Has the kernel resolve write-protection faults by itself, leaving only a mark (Linux 6.7)."""
+    fcntl.ioctl(userfaultfd, _UFFDIO_API, struct.pack("3Q", _UFFD_API, _FEATURE_WP_ASYNC | _FEATURE_WP_UNPOPULATED, 0))
+
+
+def watch(userfaultfd: int, pid: int, areas: Sequence[Range]) -> None:
+    """Write-protects the populated pages of anonymous mappings, so that the next scan tells which were written."""
+    for start, end in areas:
+        fcntl.ioctl(userfaultfd, _UFFDIO_REGISTER, struct.pack("4Q", start, end - start, _MODE_WP, 0))
+    if areas:
+        with libc.closing(os.open(f"/proc/{pid}/pagemap", os.O_RDONLY | os.O_CLOEXEC)) as pagemap:
+            _scan(pagemap, (areas[0][0], areas[-1][1]), _PROTECT_MATCHING, _PRESENT)

@@ -1,0 +1,239 @@
+"""Reading /proc. A thread id serves wherever a pid does, and must once the main thread has exited."""
+
+import os
+import re
+from typing import NamedTuple
+
+from ckpt.linux.abi import NS, PROT_EXEC, PROT_READ, PROT_WRITE
+
+DELETED = b" (deleted)"
+
+
+def read(path: str | bytes) -> bytes:
+    descriptor = os.open(path, os.O_RDONLY | os.O_CLOEXEC)
+    try:
+        parts = []
+        while part := os.read(descriptor, 1 << 16):
+            parts.append(part)
+        return b"".join(parts)
+    finally:
+        os.close(descriptor)
+
+
+def write(path: str, text: str) -> None:
+    descriptor = os.open(path, os.O_WRONLY | os.O_CLOEXEC)
+    try:
+        os.write(descriptor, text.encode())
+    finally:
+        os.close(descriptor)
+
+
+def task_file(tid: int, name: str) -> bytes:
+    """A file of this very thread. The same name one level up may sum over the whole process."""
+    return read(f"/proc/{tid}/task/{tid}/{name}")
+
+
+class Fields:
+    """A file of `key: value` lines, such as status or fdinfo, parsed only as far as it is asked."""
+
+    def __init__(self, text: bytes) -> None:
+        self.text = b"\n" + text
+
+    def get(self, key: str, default: str = "") -> str:
+        start = self.text.find(f"\n{key}:".encode())
+        if start < 0:
+            return default
+        end = self.text.find(b"\n", start + 1)
+        return self.text[start + len(key) + 2 : end if end > 0 else None].strip().decode(errors="replace")
+
+    def number(self, key: str, base: int = 10) -> int:
+        """The first word of the value; 0 if the key is absent."""
+        return int(self.get(key, "0").split()[0], base)
+
+    def innermost(self, key: str) -> int:
+        """An NSpid-like id as the process itself sees it."""
+        return int(self.get(key).split()[-1])
+
+    def lines(self, prefix: str) -> list[str]:
+        return [line for line in self.text.decode(errors="replace").split("\n") if line.startswith(prefix)]
+
+
+def status(tid: int) -> Fields:
+    return Fields(read(f"/proc/{tid}/status"))
+
+
+class Stat:
+    """/proc/PID/stat, by the field numbers of proc(5)."""
+
+    def __init__(self, tid: int) -> None:
+        head, _, tail = task_file(tid, "stat").rpartition(b") ")
+        self.name = head.partition(b" (")[2]
+        fields = [b"", b"", b"", *tail.split()]
+        self.state = fields[3].decode()
+        self.parent, self.group, self.session, self.terminal, self.foreground = map(int, fields[4:9])
+        self.nice, self.threads, self.started = int(fields[19]), int(fields[20]), int(fields[22])
+        self.exit_signal, self.cpu, self.policy, self.exit_status = (int(fields[at]) for at in (38, 39, 41, 52))
+        self._fields = fields
+
+    def boundaries(self, brk: int) -> list[int]:
+        """Code, data, heap, stack, arguments and environment, in the order of struct prctl_mm_map."""
+        before, after = (26, 27, 45, 46, 47), (28, 48, 49, 50, 51)
+        return [*(int(self._fields[at]) for at in before), brk, *(int(self._fields[at]) for at in after)]
+
+
+def is_dead(tid: int) -> bool:
+    try:
+        return Stat(tid).state in "ZX"
+    except OSError:
+        return True
+
+
+def name(pid: int) -> str:
+    """`pid 12 (solver)`, for messages."""
+    try:
+        return f"pid {pid} ({Stat(pid).name.decode(errors='replace')})"
+    except OSError:
+        return f"pid {pid}"
+
+
+def threads(pid: int) -> list[int]:
+    return [int(entry) for entry in os.listdir(f"/proc/{pid}/task")]
+
+
+def children(tid: int) -> list[int]:
+    return [int(word) for word in task_file(tid, "children").split()]
+
+
+def descriptors(pid: int) -> list[int]:
+    return sorted(map(int, os.listdir(f"/proc/{pid}/fd")))
+
+
+def strings(pid: int | str, file: str) -> list[bytes]:
+    """The entries of cmdline or environ."""
+    text = read(f"/proc/{pid}/{file}")
+    return text.removesuffix(b"\0").split(b"\0") if text else []
+
+
+def boot_id() -> str:
+    return read("/proc/sys/kernel/random/boot_id").decode().strip()
+
+
+def setting(path: str, default: int) -> int:
+    """A number under /proc/sys or /sys, or `default` where this kernel has no such file."""
+    try:
+        return int(read(path))
+    except (OSError, ValueError):
+        return default
+
+
+def clock_offsets() -> dict[str, int]:
+    """How far our time namespace shifts each clock, in nanoseconds."""
+    rows = map(str.split, read("/proc/self/timens_offsets").decode().splitlines())
+    return {clock: int(seconds) * NS + int(nanoseconds) for clock, seconds, nanoseconds in rows}
+
+
+def cpu_flags(key: bytes) -> list[str]:
+    with open("/proc/cpuinfo", "rb") as lines:
+        return next((line.partition(b":")[2].decode().split() for line in lines if line.startswith(key)), [])
+
+
+class Area(NamedTuple):
+    """One line of maps. `flags`, `swapped` and `key` come from smaps only."""
+
+    start: int
+    end: int
+    protection: int
+    shared: bool
+    offset: int
+    device: int
+    inode: int
+    name: bytes
+    flags: tuple[str, ...] = ()
+    swapped: bool = False
+    key: int = 0
+
+    @property
+    def is_kernel_provided(self) -> bool:
+        return self.name == b"[vdso]" or self.name.startswith(b"[vvar")
+
+
+_PROTECTIONS = {
+    f"{r}{w}{x}".encode(): (r == "r") * PROT_READ | (w == "w") * PROT_WRITE | (x == "x") * PROT_EXEC
+    for r in "r-"
+    for w in "w-"
+    for x in "x-"
+}
+
+
+def _area(line: bytes, flags: tuple[str, ...] = (), swapped: bool = False, key: int = 0) -> Area:
+    span, access, offset, device, inode, *rest = line.split(None, 5)
+    start, _, end = span.partition(b"-")
+    major, _, minor = device.partition(b":")
+    return Area(
+        *(int(start, 16), int(end, 16), _PROTECTIONS[access[:3]], access[3:] == b"s", int(offset, 16)),
+        *(os.makedev(int(major, 16), int(minor, 16)), int(inode), rest[0] if rest else b"", flags, swapped, key),
+    )
+
+
+def maps(pid: int) -> list[Area]:
+    return [_area(line) for line in read(f"/proc/{pid}/maps").split(b"\n")[:-1]]
+
+
+def parse_smaps(text: bytes) -> list[Area]:
+    areas = []
+    known: dict[bytes, tuple[str, ...]] = {}
+    start = 0
+    while (last := text.find(b"\nVmFlags:", start)) > 0:
+        end = text.index(b"\n", last + 1)
+        words = text[last + 9 : end]
+        flags = known.get(words) or known.setdefault(words, tuple(words.decode().split()))
+        at = text.find(b"\nProtectionKey:", start, last)
+        key = int(text[at + 15 : text.index(b"\n", at + 1)]) if at > 0 else 0
+        at = text.index(b"\nSwap:", start)
+        swapped = text[at + 6 : text.index(b"k", at)].strip() != b"0"
+        areas.append(_area(text[start : text.index(b"\n", start)], flags, swapped, key))
+        start = end + 1
+    return areas
+
+
+def smaps(pid: int) -> list[Area]:
+    return parse_smaps(read(f"/proc/{pid}/smaps"))
+
+
+def mapped_path(pid: int, area: Area) -> bytes:
+    """The name of a mapped file. maps writes a newline as \\012 but leaves a real backslash as it is."""
+    if b"\\012" not in area.name:
+        return area.name
+    try:
+        return os.readlink(b"/proc/%d/map_files/%x-%x" % (pid, area.start, area.end))
+    except OSError:
+        return area.name if os.path.lexists(area.name) else area.name.replace(b"\\012", b"\n")
+
+
+class TimerEntry(NamedTuple):
+    id: int
+    signal: int
+    value: int
+    notify: str
+    to_thread: bool
+    target: int
+    clock: int
+
+
+def timers(pid: int) -> list[TimerEntry]:
+    text = read(f"/proc/{pid}/timers").decode()
+    pattern = r"ID: (\d+)\nsignal: (-?\d+)/(\w+)\nnotify: (\w+)/(\w+)\.(\d+)\nClockID: (-?\d+)"
+    return sorted(
+        TimerEntry(int(id), int(signal), int(value, 16), notify, kind == "tid", int(target), int(clock))
+        for id, signal, value, notify, kind, target, clock in (re.findall(pattern, text) if text else ())
+    )
+
+
+def vdso(pid: int) -> tuple[int, int]:
+    """Where the vDSO lies; an empty range if the process has none."""
+    text = read(f"/proc/{pid}/maps")
+    end = text.rfind(b" [vdso]\n")
+    if end < 0:
+        return 0, 0
+    area = _area(text[text.rfind(b"\n", 0, end) + 1 : end])
+    return area.start, area.end

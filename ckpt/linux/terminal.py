@@ -1,0 +1,89 @@
+"""Terminal modes and sizes, as the kernel's own structures."""
+
+import fcntl
+import os
+import struct
+import termios
+
+from ckpt.linux.abi import INT
+
+TERMIOS = struct.Struct("4IB19s")  # input, output, control and local flags, line discipline, control characters
+_WINSIZE = 8
+_TIOCGDEV, _TIOCGPTN, _TIOCSPTLCK, _TIOCGPTLCK, _TIOCGPKT = 0x80045432, 0x80045430, 0x40045431, 0x80045439, 0x80045438
+_TIOCGPTPEER = 0x5441
+
+CONTROLLING, MULTIPLEXER = os.makedev(5, 0), os.makedev(5, 2)
+_SLAVE_MAJOR = 136
+
+
+def ask(descriptor: int, request: int) -> int:
+    """The integer that an ioctl writes."""
+    answer: int = INT.unpack(fcntl.ioctl(descriptor, request, bytes(INT.size)))[0]
+    return answer
+
+
+def is_terminal(device: int) -> bool:
+    return device == CONTROLLING or os.major(device) == _SLAVE_MAJOR or os.major(device) == 4
+
+
+def slave_device(index: int) -> int:
+    return os.makedev(_SLAVE_MAJOR, index)
+
+
+def device_behind(descriptor: int) -> int:
+    """The real terminal, for /dev/tty as for any other."""
+    return ask(descriptor, _TIOCGDEV)
+
+
+def get_modes(descriptor: int) -> bytes:
+    return fcntl.ioctl(descriptor, termios.TCGETS, bytes(TERMIOS.size))
+
+
+def set_modes(descriptor: int, modes: bytes) -> None:
+    fcntl.ioctl(descriptor, termios.TCSETS, modes)
+
+
+def get_size(descriptor: int) -> bytes:
+    return fcntl.ioctl(descriptor, termios.TIOCGWINSZ, bytes(_WINSIZE))
+
+
+def set_size(descriptor: int, size: bytes) -> None:
+    fcntl.ioctl(descriptor, termios.TIOCSWINSZ, size)
+
+
+def open_controlling() -> int | None:
+    try:
+        return os.open("/dev/tty", os.O_RDWR | os.O_CLOEXEC)
+    except OSError:
+        return None
+
+
+def in_foreground(descriptor: int) -> bool:
+    try:
+        return os.tcgetpgrp(descriptor) == os.getpgrp()
+    except OSError:
+        return False
+
+
+def slave_path(master: int) -> bytes:
+    return b"/dev/pts/%d" % ask(master, _TIOCGPTN)
+
+
+def open_slave(master: int, flags: int) -> int:
+    return fcntl.ioctl(master, _TIOCGPTPEER, flags | os.O_NOCTTY | os.O_CLOEXEC)
+
+
+def is_locked(master: int) -> bool:
+    return bool(ask(master, _TIOCGPTLCK))
+
+
+def set_locked(master: int, locked: bool) -> None:
+    fcntl.ioctl(master, _TIOCSPTLCK, INT.pack(locked))
+
+
+def in_packet_mode(master: int) -> bool:
+    return bool(ask(master, _TIOCGPKT))
+
+
+def set_packet_mode(master: int, on: bool) -> None:
+    fcntl.ioctl(master, termios.TIOCPKT, INT.pack(on))

@@ -1,0 +1,183 @@
+"""Working out which call a stop has interrupted, so that the program need never know.
+
+Any stop ends a blocking call. The kernel issues most calls again, goes on with some through a restart block that
+no other process can have, fails a few with EINTR, and cuts transfers short.
+"""
+
+import errno
+import os
+import stat
+import time
+from collections.abc import Sequence
+from functools import partial
+
+from ckpt.arch import NATIVE, Interruption, Registers
+from ckpt.arch.base import signed
+from ckpt.linux import abi, memory, procfs, ptrace
+from ckpt.tracee.sleep import Sleep
+from ckpt.tracee.tasks import Call, Context, Thread
+
+NAMES = {number: name for name, number in NATIVE.calls.items()}
+
+MILLISECONDS = {"poll": 2, "epoll_wait": 3, "epoll_pwait": 3}
+TIMESPECS = {
+    **{"nanosleep": 0, "clock_nanosleep": 2, "futex": 3, "epoll_pwait2": 3},
+    **{"rt_sigtimedwait": 2, "semtimedop": 3, "io_getevents": 4},
+}
+"""Which argument is a relative timeout that the kernel does not count down in place."""
+
+_REMAINDERS = {"nanosleep": 1, "clock_nanosleep": 3}
+_FAIL_WITH_EINTR = {
+    *("epoll_wait", "epoll_pwait", "epoll_pwait2", "rt_sigtimedwait", "semop", "semtimedop", "io_getevents"),
+    *("io_uring_enter", "accept", "accept4", "connect"),  # these and the rest only on a socket with a timeout
+    *("read", "readv", "recvfrom", "recvmsg", "recvmmsg", "write", "writev", "sendto", "sendmsg", "sendmmsg"),
+}
+_WALL_CLOCKS = (time.CLOCK_REALTIME, time.CLOCK_MONOTONIC, time.CLOCK_BOOTTIME, time.CLOCK_TAI)
+_STREAM_PROTOCOLS = (b"TCP", b"UNIX-STREAM")
+_MSG_DONTWAIT = 0x40
+
+
+def arguments_of(registers: Registers) -> list[int]:
+    return [registers[index] for index in NATIVE.arguments]
+
+
+def has_timeout(number: int, arguments: Sequence[int]) -> bool:
+    name = NAMES.get(number, "")
+    if name in MILLISECONDS:
+        return signed(arguments[MILLISECONDS[name]], 32) > 0
+    if name == "futex" and arguments[1] & abi.FUTEX_COMMAND != abi.FUTEX_WAIT:
+        return False
+    if name == "clock_nanosleep" and (arguments[1] & abi.TIMER_ABSTIME or signed(arguments[0], 32) not in _WALL_CLOCKS):
+        return False
+    return name == "restart_syscall" or (name in TIMESPECS and arguments[TIMESPECS[name]] != 0)
+
+
+def examine(thread: Thread, sleep: Sleep | None = None) -> Context:
+    """The context of a thread that has stopped on its way out of the kernel. Its registers are left as they are."""
+    if thread.reentry:
+        return thread.reentry
+    tid = thread.tid
+    found, mask = ptrace.get_registers(tid), ptrace.get_mask(tid)
+    carried, thread.deadline = thread.deadline, None
+    if not NATIVE.is_native(found):
+        return Context(found, mask)
+    standing, number = NATIVE.interruption(found, partial(memory.peek, tid))
+    name = NAMES.get(number, "")
+    transferred = 0
+    if standing is Interruption.RETURNED:
+        result = signed(found[NATIVE.result])
+        failed = result == -errno.EINTR and name in _FAIL_WITH_EINTR
+        if not failed and not (0 < result < found[NATIVE.arguments[2]] and name in ("write", "sendto", "recvfrom")):
+            return Context(NATIVE.outside_call(found), mask)
+        registers = _with_first_argument(tid, NATIVE.rewound(found, standing, number))
+        if memory.peek(tid, registers[NATIVE.pc], len(NATIVE.call_instruction)) != NATIVE.call_instruction or (
+            not failed and not _would_have_blocked(tid, name, arguments_of(registers))
+        ):
+            return Context(NATIVE.outside_call(found), mask)
+        transferred = max(result, 0)
+    elif standing is Interruption.NONE:
+        return Context(NATIVE.outside_call(found), mask)
+    else:
+        if name == "restart_syscall":
+            name = thread.last_timed.name if thread.last_timed else _guess_restarted_call(tid, found)
+            carried = thread.last_timed.deadline if thread.last_timed else None
+        registers = NATIVE.rewound(found, standing, NATIVE.calls.get(name, number))
+
+    if sleep and not sleep.was_unbroken(tid):
+        sleep = None
+    # Where the registers do not tell a rewound call from one that is yet to be made, an unbroken sleep does.
+    resumable = standing is Interruption.RESTART_BLOCK or bool(
+        sleep and standing is Interruption.RESTART and name in (*_REMAINDERS, "futex")
+    )
+    deadline = _deadline(tid, name, registers, resumable, carried, sleep)
+    call = Call(name, deadline, transferred, resumable, ended=standing is Interruption.RETURNED)
+    if name in MILLISECONDS or name in TIMESPECS:
+        thread.last_timed = call
+    onward = NATIVE.rewound(found, standing, NATIVE.calls["restart_syscall"]) if resumable else registers
+    native = NATIVE.outside_call(found) if transferred else NATIVE.restartable(found, onward)
+    return Context(registers, mask, call, native)
+
+
+def _deadline(
+    tid: int, name: str, registers: Registers, resumable: bool, carried: int | None, sleep: Sleep | None
+) -> int | None:
+    arguments = arguments_of(registers)
+    if name == "restart_syscall" or not has_timeout(registers[NATIVE.number], arguments):
+        return None
+    now = time.monotonic_ns()
+    if name in _REMAINDERS and resumable and (left := _timespec(tid, arguments[_REMAINDERS[name]])) is not None:
+        return now + left
+    if carried is not None:
+        return carried
+    if name in MILLISECONDS:
+        timeout: int | None = signed(arguments[MILLISECONDS[name]], 32) * 10**6
+    else:
+        timeout = _timespec(tid, arguments[TIMESPECS[name]])
+    return None if timeout is None else (sleep.since if sleep else now) + timeout
+
+
+def _timespec(tid: int, address: int) -> int | None:
+    fields = memory.peek_struct(tid, address, abi.TIMESPEC)
+    if fields is None or fields[0] < 0 or not 0 <= fields[1] < abi.NS:
+        return None
+    return min(fields[0] * abi.NS + fields[1], 1 << 62)
+
+
+def _with_first_argument(tid: int, registers: Registers) -> Registers:
+    """Where a result overwrites the first argument, /proc still shows it, but only for a thread that is in a call."""
+    if NATIVE.call_number_regset is not None:
+        ptrace.set_regset(tid, NATIVE.call_number_regset, abi.INT.pack(registers[NATIVE.number]))
+        try:
+            registers[NATIVE.arguments[0]] = int(procfs.task_file(tid, "syscall").split()[1], 16)
+        finally:
+            ptrace.set_regset(tid, NATIVE.call_number_regset, abi.INT.pack(-1))
+    return registers
+
+
+def _would_have_blocked(tid: int, name: str, arguments: Sequence[int]) -> bool:
+    """Whether a transfer that came back short would, undisturbed, have waited for the rest."""
+    descriptor, flags = signed(arguments[0], 32), 0 if name == "write" else arguments[3]
+    handle = f"/proc/{tid}/fd/{descriptor}"
+    try:
+        info = procfs.Fields(procfs.read(f"/proc/{tid}/fdinfo/{descriptor}"))
+        if flags & (_MSG_DONTWAIT | abi.MSG_PEEK) or info.number("flags", 8) & os.O_NONBLOCK:
+            return False
+        if name == "recvfrom":
+            return bool(flags & abi.MSG_WAITALL) and os.getxattr(handle, "system.sockprotoname").startswith(
+                _STREAM_PROTOCOLS
+            )
+        return stat.S_IFMT(os.stat(handle).st_mode) in (stat.S_IFIFO, stat.S_IFSOCK, stat.S_IFCHR)
+    except OSError:
+        return False
+
+
+def _guess_restarted_call(tid: int, registers: Registers) -> str:
+    """Names the call behind a restart_syscall that began before we traced the thread, if its arguments tell."""
+    first, second, third, fourth, *_ = arguments_of(registers)
+
+    def readable(address: int) -> bool:
+        return bool(memory.peek(tid, address, 4))
+
+    fits = {
+        "nanosleep": _timespec(tid, first) is not None and (not second or readable(second)),
+        "clock_nanosleep": not readable(first) and not signed(second, 32) and _timespec(tid, third) is not None,
+        "futex": readable(first)
+        and signed(second, 32) & ~0x180 in (abi.FUTEX_WAIT, abi.FUTEX_WAIT_BITSET)
+        and _timespec(tid, fourth) is not None,
+        "poll": "poll" in NATIVE.calls and 0 <= signed(second, 32) < 1 << 20 and (not second or readable(first)),
+    }
+    names = [name for name, fit in fits.items() if fit]
+    loaded = NATIVE.number_loaded_before(memory.peek(tid, registers[NATIVE.pc] - 48, 48))
+    names = [name for name in names if NATIVE.calls[name] in loaded] or names
+    if len(names) > 1 and "poll" in names and (not second or readable(second)):
+        names.remove("poll")  # a poll of no descriptors, or of as many as an address counts, is the less likely
+    return names[0] if len(names) == 1 else "restart_syscall"
+
+
+def leave_critical_section(tid: int, context: Context, rseq: int) -> Context:
+    """Aborts a restartable sequence as the kernel would have; after an injected call it no longer can."""
+    pointer = memory.peek_struct(tid, rseq + abi.RSEQ_CS_POINTER, abi.WORD) if rseq and not context.call else None
+    section = memory.peek_struct(tid, pointer[0], abi.RSEQ_CS) if pointer else None
+    if section and 0 <= context.registers[NATIVE.pc] - section[2] < section[3]:
+        context.registers[NATIVE.pc] = section[4]
+    return context

@@ -1,0 +1,71 @@
+"""Sending a stopped thread back into the call that it was in.
+
+The thread issues the call again with every signal blocked, and gets its own mask back once it is inside. A signal
+that came meanwhile then interrupts the call by the kernel's own rules. If the arguments had to be changed, to the
+time or the bytes that remain, they are put back when the call returns.
+"""
+
+import errno
+import time
+from contextlib import suppress
+from functools import partial
+
+from ckpt.arch import NATIVE, Registers
+from ckpt.arch.base import WORD, signed
+from ckpt.linux import abi, memory, ptrace, signals
+from ckpt.tracee.interrupted import MILLISECONDS, TIMESPECS
+from ckpt.tracee.tasks import Call, Context, Thread
+
+
+def load(thread: Thread, context: Context) -> None:
+    """Gives a held thread its context. It goes on from there when it is resumed."""
+    call = context.call
+    thread.reentry = context if call else None
+    ptrace.set_registers(thread.tid, _remainder(thread.tid, context.registers, call) if call else context.registers)
+    ptrace.set_regsets(thread.tid, context.regsets or {})
+    ptrace.set_mask(thread.tid, signals.ALL if call else context.mask)
+
+
+def on_call_stop(thread: Thread) -> None:
+    if not ptrace.at_call_entry(thread.tid):
+        while thread.at_exit:
+            thread.at_exit.pop()(thread)
+        return
+    context, thread.reentry, thread.deadline = thread.reentry, None, None
+    if context and (call := context.call):
+        ptrace.set_mask(thread.tid, context.mask)
+        if not call.resumable and (call.deadline is not None or call.transferred):
+            thread.at_exit.append(partial(_put_back, context.registers, call))
+
+
+def _remainder(tid: int, original: Registers, call: Call) -> Registers:
+    registers = original.copy()
+    if call.resumable:
+        registers[NATIVE.number] = NATIVE.calls["restart_syscall"]
+    elif call.transferred:
+        registers[NATIVE.arguments[1]] += call.transferred
+        registers[NATIVE.arguments[2]] -= call.transferred
+    elif call.deadline is not None:
+        left = max(call.deadline - time.monotonic_ns(), 0)
+        if call.name in MILLISECONDS:
+            registers[NATIVE.arguments[MILLISECONDS[call.name]]] = -(-left // 10**6)
+        else:
+            # The program's own timespec may be used again; the bytes just past the red zone are anyone's.
+            scratch = (registers[NATIVE.sp] - NATIVE.red_zone - abi.TIMESPEC.size) & ~15
+            with suppress(OSError):
+                memory.poke(tid, scratch, abi.TIMESPEC.pack(*divmod(left, abi.NS)))
+                registers[NATIVE.arguments[TIMESPECS[call.name]]] = scratch
+    return registers
+
+
+def _put_back(original: Registers, call: Call, thread: Thread) -> None:
+    registers = ptrace.get_registers(thread.tid)
+    result = signed(registers[NATIVE.result])
+    for index in NATIVE.arguments:
+        registers[index] = original[index]
+    if call.transferred:
+        result = call.transferred + max(result, 0)
+    elif result == -errno.EINTR or -result in abi.RESTART_ERRORS:
+        thread.deadline = call.deadline
+    registers[NATIVE.result] = result & WORD
+    ptrace.set_registers(thread.tid, registers)
