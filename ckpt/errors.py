@@ -4,6 +4,8 @@ import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
+from ckpt import log
+
 EXIT_CHECKPOINTED = 85
 EXIT_FAILED = 125
 EXIT_NOT_EXECUTABLE = 126
@@ -41,6 +43,15 @@ class BadImage(CkptError):
 
 class Disturbed(CkptError):
     """The job or one of its files changed under the checkpoint; another attempt may succeed."""
+
+
+def internal_error(error: Exception) -> CkptError:
+    """A fault of our own. Only -v shows where it arose."""
+    if log.verbose():
+        import traceback
+
+        log.error(*"".join(traceback.format_exception(error)).splitlines())
+    return CkptError(f"internal error: {error!r}", "please report this, with the output of -v")
 
 
 def show(path: bytes | str) -> str:

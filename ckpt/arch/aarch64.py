@@ -160,7 +160,9 @@ class Aarch64(Architecture):
         sets = {note: saved[note] for note in self.regsets if note in saved and note in fresh}
         sets[NT_ARM_TLS] = sets[NT_ARM_TLS][: len(fresh[NT_ARM_TLS])]
         for note in (NT_ARM_SVE, NT_ARM_SSVE):
-            if note in saved and (note not in fresh or vector_length(saved[note]) > SVE_HEADER.unpack_from(fresh[note])[3]):
+            if note in saved and (
+                note not in fresh or vector_length(saved[note]) > SVE_HEADER.unpack_from(fresh[note])[3]
+            ):
                 if is_live(saved[note]) or note in fresh:
                     bits = vector_length(saved[note]) * 8
                     raise CkptError(f"the job uses {bits}-bit sve vectors, which this CPU lacks")

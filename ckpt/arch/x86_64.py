@@ -150,7 +150,9 @@ def convert_xsave(area: bytes, theirs: Layout, fresh: bytes, ours: Layout) -> by
             used |= 1 << bit
         elif bit != PKRU and any(component):
             name = COMPONENTS.get(bit, f"XSAVE component {bit}")
-            raise CkptError(f"the job has live {name} registers, which this CPU lacks", "restart on a CPU like the first")
+            raise CkptError(
+                f"the job has live {name} registers, which this CPU lacks", "restart on a CPU like the first"
+            )
     if len(fresh) > LEGACY_SIZE:
         converted[LEGACY_SIZE:HEADER_END] = used.to_bytes(HEADER_END - LEGACY_SIZE, "little")
     return bytes(converted)

@@ -8,15 +8,15 @@ from typing import NamedTuple
 
 from msgspec import structs
 
-from ckpt.dump import borrowing
 from ckpt.dump.subject import Subject
 from ckpt.image.records import Chunk, Layer, Manifest, Piece, Stamp
 from ckpt.linux import pagemap
 from ckpt.ranges import Range
+from ckpt.tracee import passing
 from ckpt.tracee.remote import Syscall
 from ckpt.tracee.tasks import Process
 
-MAX_LAYERS = 8
+_LONGEST_CHAIN = 8
 
 Space = tuple[Process, int]
 """An address space: a process, and how often it has exec'd."""
@@ -38,7 +38,7 @@ class Baseline(NamedTuple):
     @property
     def is_worn(self) -> bool:
         """Whether the chain is so long, or holds so much that is outdated, that a full image is due."""
-        return len(self.sizes) > MAX_LAYERS or sum(self.sizes) > 2 * max(self.sizes) + (1 << 20)
+        return len(self.sizes) > _LONGEST_CHAIN or sum(self.sizes) > 2 * max(self.sizes) + (1 << 20)
 
 
 def inherit(chunks: Sequence[Chunk], unchanged: Sequence[Range]) -> list[Chunk]:
@@ -53,7 +53,9 @@ def inherit(chunks: Sequence[Chunk], unchanged: Sequence[Range]) -> list[Chunk]:
             low, high = max(start, unchanged[at][0]), min(start + size, unchanged[at][1])
             kept.setdefault(index, []).append((low, high - low, position + low - start))
             at += 1
-    return [structs.replace(chunks[index], pieces=pieces, layer=chunks[index].layer + 1) for index, pieces in kept.items()]
+    return [
+        structs.replace(chunks[index], pieces=pieces, layer=chunks[index].layer + 1) for index, pieces in kept.items()
+    ]
 
 
 def keep_used_layers(manifest: Manifest, layers: Sequence[Layer]) -> list[int]:
@@ -99,7 +101,7 @@ def _open(subject: Subject) -> int | None:
     if number < 0:
         return None
     try:
-        descriptor = borrowing.receive_from(subject.remote, number)
+        descriptor = passing.fetch(subject.remote, number)
     except OSError:
         return None
     finally:

@@ -38,7 +38,13 @@ class Contents:
         baseline: Baseline | None,
         warn: Callable[[str], None],
     ) -> None:
-        self._writer, self._settings, self._digests, self._baseline, self._warn = writer, settings, digests, baseline, warn
+        self._writer, self._settings, self._digests, self._baseline, self._warn = (
+            writer,
+            settings,
+            digests,
+            baseline,
+            warn,
+        )
         self._later: list[Entry] = []
         self._torn: set[Entry] = set()
 
@@ -165,7 +171,9 @@ class Contents:
             shown = ranges.subtract([(start - shift, end - shift) for start, end in _pristine(subject, area)], covered)
             covered = ranges.merge(covered + shown)
             if shown and area.shared:
-                shown = ranges.intersect(shown, [(start - shift, end - shift) for start, end in _resident(subject, area)])
+                shown = ranges.intersect(
+                    shown, [(start - shift, end - shift) for start, end in _resident(subject, area)]
+                )
             for batch in ranges.batches(shown, CHUNK):
                 sources.append(Source(ranges.total(batch), partial(fill, subject, shift, batch), record.content))
         self._writer.meter.expected += sum(source.size for source in sources)
@@ -193,12 +201,16 @@ def _pristine(subject: Subject, area: procfs.Area) -> list[Range]:
 
 def _resident(subject: Subject, area: procfs.Area) -> list[Range]:
     """The pages that shared memory has. Reading a hole would fill it."""
-    in_memory = not area.name.startswith(b"/") or area.name.startswith((b"/dev/zero", b"/dev/shm/", b"/memfd:", b"/SYSV"))
+    in_memory = not area.name.startswith(b"/") or area.name.startswith(
+        (b"/dev/zero", b"/dev/shm/", b"/memfd:", b"/SYSV")
+    )
     if not in_memory or area.swapped or area.end - area.start <= _SMALL_OBJECT:
         return [(area.start, area.end)]
     found: list[Range] = []
     for base in range(area.start, area.end, _MINCORE_PAGES * abi.PAGE):
         pages = Out(min(_MINCORE_PAGES, (area.end - base) // abi.PAGE))
         subject.remote.call("mincore", base, len(pages.data) * abi.PAGE, pages)
-        found += ((base + run.start() * abi.PAGE, base + run.end() * abi.PAGE) for run in re.finditer(b"[^\0]+", pages.data))
+        found += (
+            (base + run.start() * abi.PAGE, base + run.end() * abi.PAGE) for run in re.finditer(b"[^\0]+", pages.data)
+        )
     return ranges.merge(found)

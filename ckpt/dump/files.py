@@ -86,7 +86,9 @@ class FileTable:
             self.entries[-1].update(status)
         return self._indices[key]
 
-    def _add_handle(self, handle: bytes, link: bytes, path: bytes | None, status: os.stat_result, nameless: Role) -> int:
+    def _add_handle(
+        self, handle: bytes, link: bytes, path: bytes | None, status: os.stat_result, nameless: Role
+    ) -> int:
         if path is None and status.st_nlink:
             path = self._other_name(link, status.st_dev, status.st_ino)
         if path is not None and not re.fullmatch(_SILLY_RENAME, path):

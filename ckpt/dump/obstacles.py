@@ -28,8 +28,12 @@ def find(subject: Subject, namespaces: list[str], filters: int) -> Iterator[Unsu
     if not all(NATIVE.is_native(context.registers) for context in contexts):
         yield subject.refusal("it is a 32-bit program")
     if any(context.call and context.call.name == "restart_syscall" for context in contexts):
-        yield subject.refusal("it is in a timed wait that an earlier stop has disguised", "try again once the wait is over")
-    if any(each.number("Seccomp") == 1 or each.number("Seccomp_filters") > filters for each in subject.statuses.values()):
+        yield subject.refusal(
+            "it is in a timed wait that an earlier stop has disguised", "try again once the wait is over"
+        )
+    if any(
+        each.number("Seccomp") == 1 or each.number("Seccomp_filters") > filters for each in subject.statuses.values()
+    ):
         yield subject.refusal("it has a seccomp filter, which cannot be read back", "turn the program's sandbox off")
     if "shstk" in subject.status.get("x86_Thread_features"):
         yield subject.refusal("it uses a shadow stack", "start it with GLIBC_TUNABLES=glibc.cpu.x86_shstk=off")

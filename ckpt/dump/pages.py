@@ -83,13 +83,17 @@ class Pages:
             while start < end:
                 window, first = divmod(start // PAGE, _WINDOW)
                 stop = min(end, (window + 1) * _WINDOW * PAGE)
-                new = array("Q", [xxh3_64_intdigest(buffer[at : at + PAGE]) for at in range(start + shift, stop + shift, PAGE)])
+                new = array(
+                    "Q", [xxh3_64_intdigest(buffer[at : at + PAGE]) for at in range(start + shift, stop + shift, PAGE)]
+                )
                 hashes.setdefault(window, array("Q", bytes(8 * _WINDOW)))[first : first + len(new)] = new
                 old = self._old_hashes[window][first : first + len(new)] if window in self._old_hashes else None
                 if old is None:
                     changed.append((start, stop - start, start + shift))
                 else:
-                    differing = [start + index * PAGE for index, (a, b) in enumerate(zip(old, new, strict=True)) if a != b]
+                    differing = [
+                        start + index * PAGE for index, (a, b) in enumerate(zip(old, new, strict=True)) if a != b
+                    ]
                     changed += ((address, PAGE, address + shift) for address in differing)
                     self._unchanged += ranges.gaps([(address, address + PAGE) for address in differing], start, stop)
                 start = stop

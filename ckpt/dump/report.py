@@ -16,7 +16,9 @@ def log_details(manifest: Manifest) -> None:
             log.detail(f"  descriptor {descriptor.number}: {what}")
         for mapping, saved in zip(process.mappings, saved_bytes(process), strict=True):
             span, size = f"{mapping.start:#x}-{mapping.end:#x}", mapping.end - mapping.start
-            log.detail(f"  segment {span} {access(mapping)} {size} bytes, {saved} saved {label(mapping, manifest)}".rstrip())
+            log.detail(
+                f"  segment {span} {access(mapping)} {size} bytes, {saved} saved {label(mapping, manifest)}".rstrip()
+            )
 
 
 def saved_bytes(process: Process) -> list[int]:

@@ -62,7 +62,9 @@ def clocks(subject: Subject) -> tuple[int, int]:
     """The monotonic and boot clocks as the job reads them."""
     outs = {clock: Out(abi.TIMESPEC.size) for clock in (time.CLOCK_MONOTONIC, time.CLOCK_BOOTTIME)}
     subject.remote.run([Syscall("clock_gettime", clock, out) for clock, out in outs.items()])
-    monotonic, boottime = (seconds * abi.NS + part for seconds, part in (abi.TIMESPEC.unpack(o.data) for o in outs.values()))
+    monotonic, boottime = (
+        seconds * abi.NS + part for seconds, part in (abi.TIMESPEC.unpack(o.data) for o in outs.values())
+    )
     return monotonic, boottime
 
 
@@ -91,11 +93,15 @@ def _directory(pid: int) -> records.Directory:
     return records.Directory(path)
 
 
-def _credentials(status: procfs.Fields) -> records.Credentials | None:
+def _credentials(status: procfs.Fields) -> records.Credentials:
     (ruid, euid, suid, _), (rgid, egid, sgid, _) = (map(int, status.get(key).split()) for key in ("Uid", "Gid"))
-    if (ruid, euid, suid) == os.getresuid() and (rgid, egid, sgid) == os.getresgid():
-        return None
-    return records.Credentials((ruid, euid, suid), (rgid, egid, sgid), list(map(int, status.get("Groups").split())))
+    effective, permitted, inheritable, bounding = (
+        status.number(f"Cap{key}", 16) for key in ("Eff", "Prm", "Inh", "Bnd")
+    )
+    groups = list(map(int, status.get("Groups").split()))
+    return records.Credentials(
+        (ruid, euid, suid), (rgid, egid, sgid), groups, (effective, permitted, inheritable), bounding
+    )
 
 
 def _queued(subject: Subject, tid: int, key: str, keeps: SignalFilter) -> list[bytes]:
@@ -128,7 +134,6 @@ def save_threads(subject: Subject, keeps: SignalFilter, now: int) -> None:
         ]
     )
     own_cpus, own_nice = os.sched_getaffinity(0), os.getpriority(os.PRIO_PROCESS, 0)
-    inherits_no_privileges = subject.tracer.ids.translated or procfs.status(os.getpid()).number("NoNewPrivs")
     for thread, (stack, address, death) in zip(threads, answers, strict=True):
         tid, context = thread.tid, thread.context
         assert context
@@ -152,6 +157,6 @@ def save_threads(subject: Subject, keeps: SignalFilter, now: int) -> None:
                 nice=os.getpriority(os.PRIO_PROCESS, tid) - own_nice,
                 policy=os.sched_getscheduler(tid),
                 affinity=sorted(cpus) if cpus != own_cpus else [],
-                no_new_privileges=bool(subject.statuses[tid].number("NoNewPrivs") and not inherits_no_privileges),
+                no_new_privileges=bool(subject.statuses[tid].number("NoNewPrivs")),
             )
         )

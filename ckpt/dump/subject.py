@@ -3,7 +3,7 @@
 from contextlib import ExitStack
 
 from ckpt.arch import NATIVE
-from ckpt.errors import Unsupported
+from ckpt.errors import Unsupported, show
 from ckpt.image import records
 from ckpt.linux import procfs, ptrace
 from ckpt.tracee.ids import Ids
@@ -36,7 +36,7 @@ class Subject:
         self.record = begin_record(leader, self.status, parent, tracer.ids)
         self.seen = {tid: tracer.ids.seen(status.innermost("NSpid")) for tid, status in self.statuses.items()}
         self.seen[process.pid] = self.record.pid
-        self.who = f"pid {self.record.pid} ({leader.name.decode(errors='replace')})"
+        self.who = f"pid {self.record.pid} ({show(leader.name)})"
         try:
             self.areas = [area for area in procfs.smaps(self.pid) if area.name != b"[vsyscall]"]
         except PermissionError:

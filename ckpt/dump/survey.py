@@ -52,7 +52,9 @@ def this_host() -> records.Host:
 class Survey:
     """Raises Obstacles, with all that it found. `frozen` ends when the job is about to run again."""
 
-    def __init__(self, target: Target, freeze: Freeze, store: Store, frozen: ExitStack, warn: Callable[[str], None]) -> None:
+    def __init__(
+        self, target: Target, freeze: Freeze, store: Store, frozen: ExitStack, warn: Callable[[str], None]
+    ) -> None:
         self.subjects: list[Subject] = []
         self.files = FileTable(frozen)
         self._target, self._freeze = target, freeze

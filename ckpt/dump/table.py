@@ -8,12 +8,13 @@ from contextlib import AbstractContextManager
 
 from ckpt import descriptors
 from ckpt.descriptors.base import Kind, OpenFile, Saving
-from ckpt.dump import borrowing
+from ckpt.dump import sharing
 from ckpt.dump.files import FileTable
 from ckpt.dump.subject import Subject
 from ckpt.errors import CkptError, Unsupported, reason, show
 from ckpt.image import records
 from ckpt.linux import abi, libc, procfs
+from ckpt.tracee import passing
 from ckpt.tracee.remote import Remote
 
 _LOCK_KINDS: dict[str, records.LockKind] = {"FLOCK": "flock", "POSIX": "posix", "OFDLCK": "ofd"}
@@ -42,7 +43,7 @@ class Table(Saving):
         else:
             given = {number: OpenFile(os.getpid(), ours, "ckpt") for number, ours in streams.items()}
             files += given.values()
-        for group in borrowing.partition(files, self.borrow):
+        for group in sharing.partition(files, self.borrow):
             self._enter([file for file in group if file.pid in self._subjects], [n for n in given if given[n] in group])
         for file in self.descriptions:  # which grows as descriptors in flight come to light
             self._save(file)
@@ -101,7 +102,9 @@ class Table(Saving):
             return kind, self.seen(owner) or 0, fcntl.fcntl(descriptor, fcntl.F_GETSIG)
 
     def borrow(self, file: OpenFile) -> AbstractContextManager[int]:
-        return libc.closing(borrowing.duplicate(file, self.remote(file.pid) if file.pid in self._subjects else None))
+        return libc.closing(
+            passing.fetch(self.remote(file.pid), file.number) if file.pid in self._subjects else os.dup(file.number)
+        )
 
     def remote(self, pid: int) -> Remote:
         return self._subjects[pid].remote
@@ -116,7 +119,7 @@ class Table(Saving):
         self._files.keep(descriptor)
         file = OpenFile(os.getpid(), descriptor, "a message in flight")
         known = [each for each in self.descriptions if each.identity == file.identity]
-        twins = next(group for group in borrowing.partition([*known, file], self.borrow) if file in group)
+        twins = next(group for group in sharing.partition([*known, file], self.borrow) if file in group)
         if twins[0] is not file:
             return twins[0].description
         self._enter([file], [])

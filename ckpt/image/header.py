@@ -4,14 +4,19 @@ import os
 import struct
 from typing import NamedTuple
 
-from xxhash import xxh3_64_intdigest as checksum
+from xxhash import xxh3_64_intdigest
 
 from ckpt.errors import BadImage, show
+
+checksum = xxh3_64_intdigest
 
 MAGIC = b"\x89CKPT\r\n\x1a"
 VERSION = 1
 BLOCK = 4096  # everything in the file starts on a multiple of this, for direct I/O
 MAX_CHUNK = 4 << 20
+MAX_LAYERS = 64
+MAX_MANIFEST = 1 << 30
+MAX_RATIO = 255  # no lz4 block expands further
 
 FEATURE_LAYERS = 1
 KNOWN_FEATURES = FEATURE_LAYERS
@@ -56,7 +61,9 @@ class Header(NamedTuple):
         if _CHECKSUM.unpack_from(block, _BODY)[0] != checksum(block[:_BODY]):
             raise BadImage(f"{show(path)} is damaged: its header fails its checksum", DAMAGED_REMEDY)
         if version > VERSION:
-            raise BadImage(f"{show(path)} has format version {version}; this ckpt reads up to {VERSION}", "upgrade ckpt")
+            raise BadImage(
+                f"{show(path)} has format version {version}; this ckpt reads up to {VERSION}", "upgrade ckpt"
+            )
         if unknown := features & ~KNOWN_FEATURES:
             raise BadImage(f"{show(path)} needs features that this ckpt lacks ({unknown:#x})", "upgrade ckpt")
         return cls(version, features, image.hex(), job.hex(), *manifest)

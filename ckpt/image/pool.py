@@ -7,6 +7,9 @@ import threading
 from collections.abc import Callable, Iterable
 from typing import TypeVar
 
+from ckpt.linux import libc
+
+_HUGE_PAGE = 2 << 20
 CHUNK = 2 << 20
 CORES = len(os.sched_getaffinity(0))
 WORKERS = min(CORES + 3, 10)  # more than cores, so that some always wait on the disk
@@ -18,10 +21,15 @@ Task = TypeVar("Task")
 
 
 def aligned_buffer(size: int) -> memoryview:
-    memory = mmap.mmap(-1, size, mmap.MAP_PRIVATE)
+    """Memory for direct I/O. A large buffer lies in huge pages, so that a transfer is one request to the disk."""
+    if size < _HUGE_PAGE:
+        return memoryview(mmap.mmap(-1, size, mmap.MAP_PRIVATE))
+    memory = mmap.mmap(-1, size + _HUGE_PAGE, mmap.MAP_PRIVATE)
+    memory.madvise(mmap.MADV_DONTFORK)
     with contextlib.suppress(OSError):
-        memory.madvise(mmap.MADV_DONTFORK)
-    return memoryview(memory)
+        memory.madvise(mmap.MADV_HUGEPAGE)
+    start = -libc.address_of(memory) % _HUGE_PAGE
+    return memoryview(memory)[start : start + size]
 
 
 class Pool:

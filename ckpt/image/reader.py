@@ -1,6 +1,7 @@
 """Reading an image. Nothing is handed out before its checksum has been checked."""
 
 import os
+import re
 import stat
 from collections.abc import Callable, Iterable, Sequence
 
@@ -8,9 +9,19 @@ import lz4.block
 import msgpack
 import msgspec
 
-from ckpt.errors import BadImage, show
+from ckpt.errors import BadImage, CkptError, show
 from ckpt.image.disk import Disk
-from ckpt.image.header import BLOCK, DAMAGED_REMEDY, MAX_CHUNK, Header, checksum, padded
+from ckpt.image.header import (
+    BLOCK,
+    DAMAGED_REMEDY,
+    MAX_CHUNK,
+    MAX_LAYERS,
+    MAX_MANIFEST,
+    MAX_RATIO,
+    Header,
+    checksum,
+    padded,
+)
 from ckpt.image.pool import Meter, Pool, Progress, aligned_buffer
 from ckpt.image.records import LZ4, NONE, RAW, Chunk, Manifest, Piece
 
@@ -29,7 +40,7 @@ class _Part:
             raise BadImage(f"cannot open the image {show(path)}: {error.strerror}") from None
         self.disk = Disk(descriptor)
         try:
-            status = os.fstat(descriptor)
+            self.status = status = os.fstat(descriptor)
             if not stat.S_ISREG(status.st_mode):
                 raise BadImage(f"{show(path)} is not a ckpt image: it is not a regular file")
             block = aligned_buffer(BLOCK)
@@ -101,15 +112,30 @@ class Image:
         """The bytes on disk, layers included."""
         return sum(part.header.file_size for part in self._parts)
 
+    def check_ownership(self) -> None:
+        """An image is a program: whoever could write it can run anything as the user who restarts it."""
+        for part in self._parts:
+            if part.status.st_uid != os.geteuid():
+                cause = f"belongs to another user (uid {part.status.st_uid})"
+            elif part.status.st_mode & (stat.S_IWGRP | stat.S_IWOTH):
+                cause = f"can be written by others (mode {stat.S_IMODE(part.status.st_mode):04o})"
+            else:
+                continue
+            raise CkptError(f"{show(part.path)} {cause}", "an image is a program; pass --trust if you trust this one")
+
     def _read_manifest(self) -> Manifest:
         part, header = self._parts[0], self.header
+        if header.manifest_stored > MAX_MANIFEST or header.manifest_size > min(
+            MAX_MANIFEST, header.manifest_stored * MAX_RATIO
+        ):
+            raise part.damaged(f"it declares a manifest of {header.manifest_size} bytes")
         chunk = Chunk(header.manifest_offset, header.manifest_stored, header.manifest_size, LZ4, 0, [])
         chunk.checksum = header.manifest_checksum
         encoded = part.decode(chunk, aligned_buffer(padded(chunk.stored) or BLOCK), "the manifest")
         try:
             manifest = msgspec.convert(msgpack.unpackb(encoded, strict_map_key=False), Manifest, builtin_types=(bytes,))
             _check_references(manifest)
-        except (ValueError, TypeError, msgspec.ValidationError, msgpack.UnpackException) as error:
+        except (ValueError, TypeError, OverflowError, msgspec.ValidationError, msgpack.UnpackException) as error:
             raise part.damaged(f"its manifest is invalid ({error})") from None
         return manifest
 
@@ -154,10 +180,15 @@ def _check_references(manifest: Manifest) -> None:
             raise ValueError(what)
 
     files, descriptions = len(manifest.files), len(manifest.descriptions)
+    require(len(manifest.layers) <= MAX_LAYERS, "too many layers")
+    require(all(re.fullmatch(rb"[^/\0]+", layer.name) for layer in manifest.layers), "a layer's name")
+    require(
+        all(0 <= each.size < 1 << 63 and b"\0" not in each.path for each in manifest.files), "a file's size or name"
+    )
     require(bool(manifest.processes and manifest.processes[0].threads), "no live process")
     for content in manifest.contents():
         for chunk in content:
-            require(0 < chunk.stored <= chunk.size <= MAX_CHUNK and chunk.offset >= BLOCK, "a chunk's size")
+            require(0 < chunk.stored <= chunk.size <= MAX_CHUNK and BLOCK <= chunk.offset < 1 << 62, "a chunk's size")
             require(chunk.codec in (RAW, LZ4) and 0 <= chunk.layer <= len(manifest.layers), "a chunk's codec or layer")
             require(all(0 <= at < at + size <= chunk.size for _, size, at in chunk.pieces), "a piece outside its chunk")
     for process in manifest.processes:

@@ -142,6 +142,8 @@ class Credentials(Struct):
     uids: tuple[int, int, int]  # real, effective, saved
     gids: tuple[int, int, int]
     groups: list[int]
+    capabilities: tuple[int, int, int]  # effective, permitted, inheritable
+    bounding: int
 
 
 class Process(Struct, omit_defaults=True):
@@ -167,7 +169,7 @@ class Process(Struct, omit_defaults=True):
     stopped: bool = False
     stop_reported: bool = False
     holds: int = 0
-    credentials: Credentials | None = None  # only if they differed from ckpt's own
+    credentials: Credentials | None = None
 
     terminal: int = NONE  # the description of its controlling terminal, if that belongs to the job
     foreground: int = 0

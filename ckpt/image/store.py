@@ -49,7 +49,7 @@ class Store:
         """Whether `path` is this image or one of its companions, or is named as another job's would be."""
         directory, name = os.path.split(path)
         stems = rb"(%s|.*\.ckpt)" % re.escape(self._stem) if directory == self.directory else rb".*\.ckpt"
-        return bool(re.fullmatch(rb"\.?%s(\.(\d+|undone|finished|layer-\w+|\w{8}\.tmp))?" % stems, name))
+        return bool(re.fullmatch(rb"\.?%s(\.(\d+|undone|undone\.new|finished|layer-\w+|\w{8}\.tmp))?" % stems, name))
 
     def earlier(self) -> list[bytes]:
         """The images that --keep has left, newest first."""
@@ -153,7 +153,7 @@ class Store:
         """Removes the layers that neither the image nor a kept one needs."""
         if not (layers := self._matching(rb"%s\.layer-[0-9a-f]{12}")):
             return
-        needed = set()
+        needed: set[bytes] = set()
         with suppress(OSError, BadImage):  # an image that cannot be read might need any of them
             for path in (self.path, *self.earlier()):
                 with Image(path, layers=False) as image:
@@ -176,6 +176,12 @@ class Store:
             except OSError:
                 with suppress(OSError), open(self._beside(b".finished"), "wb") as file:
                     file.write(note)
+
+    def mark_unfinished(self) -> None:
+        with suppress(OSError):
+            os.removexattr(self.path, _FINISHED)
+        with suppress(OSError):
+            os.unlink(self._beside(b".finished"))
 
     def finished(self, image_id: str) -> int | None:
         """The exit status with which the job in the image ended, if it did."""

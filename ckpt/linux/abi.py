@@ -1,10 +1,12 @@
 """Kernel constants and structures that the standard library lacks. All are the same on every supported processor."""
 
+import errno
 import os
 import struct
 from collections.abc import Callable
 
 PAGE = os.sysconf("SC_PAGE_SIZE")
+DENIED = (errno.EPERM, errno.ENOSYS, errno.EACCES)  # by a sandbox, or by a kernel built without the call
 MAX_ERRNO = 4095
 RESTART_ERRORS = range(512, 517)  # ERESTARTSYS to ERESTART_RESTARTBLOCK, which only a tracer sees
 AT_FDCWD, AT_EMPTY_PATH = -100, 0x1000
@@ -27,6 +29,7 @@ CLOSE_RANGE_UNSHARE, LAST_DESCRIPTOR = 2, 0xFFFFFFFF
 MS_NOSUID, MS_NODEV, MS_NOEXEC, MS_REC, MS_SLAVE = 2, 4, 8, 0x4000, 0x80000
 
 PR_SET_PDEATHSIG, PR_GET_PDEATHSIG, PR_SET_DUMPABLE, PR_SET_NAME = 1, 2, 4, 15
+PR_CAPBSET_DROP = 24
 PR_SET_MM, PR_SET_MM_MAP = 35, 14
 PR_SET_CHILD_SUBREAPER, PR_GET_CHILD_SUBREAPER, PR_SET_NO_NEW_PRIVS, PR_GET_TID_ADDRESS = 36, 37, 38, 40
 PR_SET_THP_DISABLE, PR_GET_THP_DISABLE = 41, 42
@@ -42,7 +45,8 @@ CAP_HEADER = struct.Struct("Ii")
 CAP_DATA = struct.Struct("6I")  # effective, permitted, inheritable: the low words, then the high
 
 KCMP_FILE, KCMP_VM, KCMP_FILES, KCMP_FS = 0, 1, 2, 3
-F_OFD_SETLK = 37
+F_SETFD, FD_CLOEXEC, F_OFD_SETLK = 2, 1, 37
+FALLOC_PUNCH_HOLE = 3  # with FALLOC_FL_KEEP_SIZE, as it must be
 FLOCK = struct.Struct("hhqqi4x")  # type, whence, start, length, pid
 F_GETOWN_EX, F_SETOWN_EX, F_OWNER_PGRP = 16, 15, 2
 OWNER = struct.Struct("ii")

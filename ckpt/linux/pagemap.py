@@ -24,7 +24,9 @@ _REGIONS = 4096
 
 # In /proc/PID/pagemap the top byte of an entry says present, swapped, file or shared, and guard.
 _OWN, _GUARDED = b"o", b"g"
-_ENTRY_KINDS = b"".join(_GUARDED if top & 0x04 else _OWN if top & 0xC0 and not top & 0x20 else b"." for top in range(256))
+_ENTRY_KINDS = b"".join(
+    _GUARDED if top & 0x04 else _OWN if top & 0xC0 and not top & 0x20 else b"." for top in range(256)
+)
 _ENTRIES = 1 << 17
 
 UFFD_FLAGS = os.O_CLOEXEC | os.O_NONBLOCK | 1  # UFFD_USER_MODE_ONLY, which needs no privilege
@@ -82,7 +84,9 @@ def _by_reading(pagemap: int, areas: Sequence[Range]) -> Pages:
             kinds = entries[7::8].translate(_ENTRY_KINDS)
             for kind, runs in found.items():
                 if kind in kinds:
-                    runs += ((base + run.start() * PAGE, base + run.end() * PAGE) for run in re.finditer(kind + b"+", kinds))
+                    runs += (
+                        (base + run.start() * PAGE, base + run.end() * PAGE) for run in re.finditer(kind + b"+", kinds)
+                    )
     return Pages(ranges.merge(found[_OWN]), ranges.merge(found[_GUARDED]), [])
 
 

@@ -4,6 +4,7 @@ import os
 import re
 from typing import NamedTuple
 
+from ckpt.errors import show
 from ckpt.linux.abi import NS, PROT_EXEC, PROT_READ, PROT_WRITE
 
 DELETED = b" (deleted)"
@@ -91,7 +92,7 @@ def is_dead(tid: int) -> bool:
 def name(pid: int) -> str:
     """`pid 12 (solver)`, for messages."""
     try:
-        return f"pid {pid} ({Stat(pid).name.decode(errors='replace')})"
+        return f"pid {pid} ({show(Stat(pid).name)})"
     except OSError:
         return f"pid {pid}"
 
@@ -169,10 +170,9 @@ def _area(line: bytes, flags: tuple[str, ...] = (), swapped: bool = False, key: 
     span, access, offset, device, inode, *rest = line.split(None, 5)
     start, _, end = span.partition(b"-")
     major, _, minor = device.partition(b":")
-    return Area(
-        *(int(start, 16), int(end, 16), _PROTECTIONS[access[:3]], access[3:] == b"s", int(offset, 16)),
-        *(os.makedev(int(major, 16), int(minor, 16)), int(inode), rest[0] if rest else b"", flags, swapped, key),
-    )
+    low, high, protection, shared = int(start, 16), int(end, 16), _PROTECTIONS[access[:3]], access[3:] == b"s"
+    number, label = os.makedev(int(major, 16), int(minor, 16)), rest[0] if rest else b""
+    return Area(low, high, protection, shared, int(offset, 16), number, int(inode), label, flags, swapped, key)
 
 
 def maps(pid: int) -> list[Area]:
@@ -237,3 +237,7 @@ def vdso(pid: int) -> tuple[int, int]:
         return 0, 0
     area = _area(text[text.rfind(b"\n", 0, end) + 1 : end])
     return area.start, area.end
+
+
+def pids() -> list[int]:
+    return [int(entry) for entry in os.listdir("/proc") if entry.isdecimal()]

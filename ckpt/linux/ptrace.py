@@ -10,7 +10,8 @@ from importlib.machinery import PathFinder
 from typing import Any
 
 from ckpt.arch import NATIVE, Registers
-from ckpt.linux import libc
+from ckpt.errors import CkptError
+from ckpt.linux import libc, procfs
 from ckpt.linux.abi import IOVEC, os_error
 
 
@@ -84,6 +85,18 @@ def _request(request: int, tid: int, address: int = 0, data: int = 0) -> int:
     except _Failure as failure:
         raise os_error(failure.errno) from None
     return result
+
+
+def unavailable(error: OSError) -> CkptError:
+    """Why we cannot trace even a child of our own."""
+    scope = procfs.setting("/proc/sys/kernel/yama/ptrace_scope", 0)
+    if scope > 1:
+        return CkptError(f"Yama's kernel.yama.ptrace_scope is {scope}, which forbids ptrace", "have it set to 0 or 1")
+    if procfs.status(os.getpid()).number("TracerPid"):
+        return CkptError("ckpt is itself being traced, as under a debugger or another ckpt", "run it on its own")
+    return CkptError(
+        f"ptrace is not allowed here: {error.strerror}", "check the container's or the host's security policy"
+    )
 
 
 def event(status: int) -> int:

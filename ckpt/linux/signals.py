@@ -10,6 +10,7 @@ from ckpt.linux import libc
 from ckpt.linux.abi import INT, WORD
 
 NUMBERS = range(1, 65)
+CATCHABLE = [int(each) for each in signal.valid_signals() if each not in (signal.SIGKILL, signal.SIGSTOP)]
 ALL = (1 << 64) - 1
 STOPPING = (signal.SIGSTOP, signal.SIGTSTP, signal.SIGTTIN, signal.SIGTTOU)
 IGNORED_BY_DEFAULT = (signal.SIGCHLD, signal.SIGCONT, signal.SIGURG, signal.SIGWINCH)

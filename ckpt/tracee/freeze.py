@@ -184,7 +184,7 @@ def _attach_refusal(tid: int) -> CkptError:
         return CkptError(f"{what}: it belongs to another user", "run ckpt as the user who owns the process")
     if scope := procfs.setting("/proc/sys/kernel/yama/ptrace_scope", 0):
         return CkptError(
-            f"{what}: Yama's kernel.yama.ptrace_scope is {scope}, which forbids tracing a process that ckpt did not start",
+            f"{what}: Yama's kernel.yama.ptrace_scope is {scope}, so ckpt may trace only what it started",
             "start the program with `ckpt run`, or have an administrator run `sysctl kernel.yama.ptrace_scope=0`",
         )
     return CkptError(f"{what}: it has made itself undumpable, or a security policy forbids ptrace")

@@ -1,18 +1,20 @@
-"""The message that carries descriptors between ckpt and a traced process."""
+"""Passing descriptors between ckpt and a traced process."""
 
+import errno
+import itertools
+import os
+import socket
 import struct
 from collections.abc import Sequence
 
-from ckpt.linux import abi
-from ckpt.tracee.remote import Placed
-
-_SOL_SOCKET = _SCM_RIGHTS = _AF_UNIX = 1
+from ckpt.linux import abi, libc
+from ckpt.tracee.remote import Placed, Remote, Syscall
 
 
 def message(numbers: Sequence[int], address: bytes = b"") -> Placed:
     """A msghdr of one byte and these descriptors, for sendmsg; for recvmsg, one with room for as many."""
-    name = struct.pack("H", _AF_UNIX) + address if address else b""
-    control = abi.CMSGHDR.pack(abi.CMSGHDR.size + 4 * len(numbers), _SOL_SOCKET, _SCM_RIGHTS)
+    name = struct.pack("H", socket.AF_UNIX) + address if address else b""
+    control = abi.CMSGHDR.pack(abi.CMSGHDR.size + 4 * len(numbers), socket.SOL_SOCKET, socket.SCM_RIGHTS)
     control += struct.pack(f"{len(numbers)}i", *numbers) + bytes(4 * (len(numbers) % 2))
 
     def build(place: int) -> bytes:
@@ -23,3 +25,29 @@ def message(numbers: Sequence[int], address: bytes = b"") -> Placed:
         return header + abi.IOVEC.pack(name_at + len(name), 1) + control + name + b"\0"
 
     return Placed(len(build(0)), build)
+
+
+def fetch(remote: Remote, number: int) -> int:
+    """Our own descriptor for one of the process's. Where pidfd_getfd is withheld, the process is made to send it."""
+    pid = remote.process.first.tid
+    try:
+        with libc.closing(os.pidfd_open(pid)) as process:
+            return libc.syscall("pidfd_getfd", process, number, 0)
+    except OSError as error:
+        if error.errno not in (*abi.DENIED, errno.EINVAL, errno.ENOENT):  # the last two: its main thread has exited
+            raise
+    address = b"\0ckpt-" + os.urandom(16).hex().encode()
+    with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as inbox:
+        inbox.bind(address)
+        outbox = next(free for free in itertools.count() if not os.path.lexists(f"/proc/{pid}/fd/{free}"))
+        # One batch, so that the process closes the socket even if we die.
+        remote.run(
+            [
+                Syscall("socket", socket.AF_UNIX, socket.SOCK_DGRAM | socket.SOCK_CLOEXEC, 0),
+                Syscall("sendmsg", outbox, message([number], address), socket.MSG_DONTWAIT),
+                Syscall("close", outbox),
+            ]
+        )
+        descriptor = socket.recv_fds(inbox, 1, 1)[1][0]
+    os.set_inheritable(descriptor, False)
+    return descriptor

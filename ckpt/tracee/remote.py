@@ -55,7 +55,9 @@ class Syscall:
         size = _ENTRY.size
         for each in self.arguments:
             if not isinstance(each, int):
-                size += _aligned(each.size if isinstance(each, Placed) else len(getattr(each, "data", each)))
+                size += _aligned(
+                    each.size if isinstance(each, Placed) else len(each.data if isinstance(each, Out) else each)
+                )
         return size
 
 
@@ -183,7 +185,7 @@ class Remote:
         ptrace.resume(tid, to_call=not self.trap)
 
     def _finish(self, batch: _Batch) -> int | None:
-        """Waits for the end of a batch. A stepped one ends before the stub has stored the last result, returned here."""
+        """Waits for the end of a batch. A stepped one ends before its last result is stored, so that is returned."""
         thread, tid = batch.thread, batch.thread.tid
         left = len(batch.calls)
         while True:
@@ -208,9 +210,16 @@ class Remote:
                     raise CkptError(f"{procfs.name(tid)} got {signal_name(number)} in a call that ckpt made for it")
             ptrace.resume(tid, number, to_call=not self.trap)
 
-    def launch(self, calls: Sequence[Syscall]) -> Thread:
-        """Starts calls that are not waited for: the thread runs them on its own."""
-        thread = self.process.first
+    def execute(self, call: Syscall) -> int:
+        """Makes an exec call, and returns 0 or the error. After success this Remote is void."""
+        self.trap = False
+        thread = self.launch([call])
+        ptrace.resume(thread.tid, to_call=True)
+        return -(self._finish(_Batch(thread, [call], self.scratch)) or 0)
+
+    def launch(self, calls: Sequence[Syscall], thread: Thread | None = None) -> Thread:
+        """Points a thread at calls that are not to be waited for. It makes them when it is resumed."""
+        thread = thread or self.process.first
         batch = _Batch(thread, calls, self.scratch)
         self.memory.write(batch.address, batch.content)
         registers = NATIVE.enter_stub(ptrace.get_registers(thread.tid), self.code, batch.address, batch.end, 0)
@@ -261,7 +270,9 @@ class Borrowed(Remote):
 
 
 @contextmanager
-def borrowed(tracer: Tracer, process: Process, areas: Sequence[procfs.Area], status: procfs.Fields) -> Iterator[Borrowed]:
+def borrowed(
+    tracer: Tracer, process: Process, areas: Sequence[procfs.Area], status: procfs.Fields
+) -> Iterator[Borrowed]:
     code, scratch = places(process, areas, _HANDLER_ROOM if tracer.attached else 0)
     with Memory(process.first.tid) as memory:
         remote = Borrowed(tracer, process, memory, code, scratch, SCRATCH_SIZE)

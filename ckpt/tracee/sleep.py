@@ -23,7 +23,9 @@ class Sleep(NamedTuple):
 
 def _schedule(tid: int) -> tuple[int, int]:
     """When the thread last ran, on its CPU's own clock, and how often it has blocked."""
-    rows = dict(line.split(b":") for line in procfs.task_file(tid, "sched").replace(b" ", b"").split(b"\n")[2:] if b":" in line)
+    rows = dict(
+        line.split(b":") for line in procfs.task_file(tid, "sched").replace(b" ", b"").split(b"\n")[2:] if b":" in line
+    )
     return int(rows[b"se.exec_start"].replace(b".", b"")), int(rows[b"nr_voluntary_switches"])
 
 

@@ -228,7 +228,7 @@ class Tracer:
 
     def release(self, thread: Thread) -> None:
         """Lets a held thread go on from its context."""
-        context, thread.context, thread.held, thread.kept = thread.context, None, False, False
+        context, thread.context = thread.context, None
         with suppress(*GONE):
             if context and self.attached:
                 self.hand_back(thread, context)
@@ -237,6 +237,12 @@ class Tracer:
                 reentry.load(thread, context)
             else:
                 self._conceal(thread, 0)
+        self.go(thread)
+
+    def go(self, thread: Thread) -> None:
+        """Lets a held thread run with the registers that it has."""
+        thread.held = thread.kept = False
+        with suppress(*GONE):
             if thread.stopped_by:
                 ptrace.interrupt(thread.tid)  # it stops again at once, and says whether the group still is
             self.resume(thread)

@@ -39,7 +39,10 @@ class OuterTerminal(Kind):
     def reopen(self, flags: int, restoring: Restoring) -> int:
         opening = flags & OPEN_FLAGS | os.O_NOCTTY | os.O_CLOEXEC
         if os.isatty(self.stream) or not self.redirectable:
-            for path in (*(f"/proc/self/fd/{number}" for number in (self.stream, 0, 1, 2) if os.isatty(number)), "/dev/tty"):
+            for path in (
+                *(f"/proc/self/fd/{number}" for number in (self.stream, 0, 1, 2) if os.isatty(number)),
+                "/dev/tty",
+            ):
                 with suppress(OSError):
                     return os.open(path, opening)
         return os.dup(self.stream)

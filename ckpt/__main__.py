@@ -1,0 +1,7 @@
+"""`python -m ckpt`."""
+
+import sys
+
+from ckpt.cli import main
+
+sys.exit(main())

@@ -1,0 +1,87 @@
+"""The `ckpt` command. Each subcommand is a module here with `configure(parser)` and `execute(arguments)`."""
+
+import argparse
+import importlib
+import os
+import sys
+from collections.abc import Sequence
+from typing import NoReturn
+
+from ckpt import __version__, log
+from ckpt.errors import EXIT_FAILED, CkptError, internal_error, reason
+
+COMMANDS = {
+    "run": "run a program, ready to be checkpointed",
+    "checkpoint": "checkpoint a running job or process now",
+    "restart": "resume a job from its image",
+    "verify": "check every chunk of an image",
+    "flatten": "turn an incremental image and its layers into one file",
+}
+
+_EXAMPLES = """\
+examples:
+  ckpt run --interval 10m ./solver input.dat
+  ckpt checkpoint 4121
+  ckpt restart solver.ckpt
+
+`ckpt COMMAND --help` describes each command."""
+
+
+class Parser(argparse.ArgumentParser):
+    def __init__(self, prog: str, description: str, epilog: str | None = None) -> None:
+        formatter = argparse.RawDescriptionHelpFormatter
+        super().__init__(prog, None, description, epilog, formatter_class=formatter, allow_abbrev=False)
+
+    def error(self, message: str) -> NoReturn:
+        raise CkptError(message, f"see `{self.prog} --help`")
+
+
+def parser_for(name: str) -> Parser:
+    module = importlib.import_module(f"{__name__}.{name}")
+    parser = Parser(f"ckpt {name}", COMMANDS[name].capitalize() + ".", getattr(module, "EXAMPLES", None))
+    module.configure(parser)
+    parser.set_defaults(execute=module.execute)
+    return parser
+
+
+def _dispatch(words: Sequence[str]) -> int:
+    if words and words[0] in COMMANDS:
+        arguments = parser_for(words[0]).parse_args(words[1:])
+        log.set_level(getattr(arguments, "verbosity", log.NORMAL))
+        status: int = arguments.execute(arguments)
+        return status
+    listing = "".join(f"\n  {name:<12}{summary}" for name, summary in COMMANDS.items())
+    parser = Parser("ckpt", f"Checkpoint and restart Linux programs, without root.\n\ncommands:{listing}", _EXAMPLES)
+    parser.add_argument("--version", action="version", version=f"ckpt {__version__}")
+    parser.add_argument("command", choices=COMMANDS, metavar="COMMAND", help=argparse.SUPPRESS)
+    parser.usage = "ckpt [--help] [--version] COMMAND [OPTIONS]"
+    parser.parse_args(words[:1])
+    return EXIT_FAILED
+
+
+def _prefer_our_modules() -> None:
+    """A job's own restart.py, in its directory or on PYTHONPATH, must not pass for one of ours."""
+    home = os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspath(__file__))))
+    theirs = {os.path.abspath(path) for path in ("", *os.environ.get("PYTHONPATH", "").split(":"))} - {home}
+    sys.path.sort(key=lambda path: os.path.abspath(path) in theirs)
+
+
+def main() -> int:
+    try:
+        _prefer_our_modules()
+        status = _dispatch(sys.argv[1:])
+        if sys.stdout:
+            sys.stdout.flush()
+        return status
+    except BrokenPipeError:
+        os._exit(141)
+    except KeyboardInterrupt:
+        return 130
+    except CkptError as error:
+        failure = error
+    except OSError as error:
+        failure = CkptError(reason(error))
+    except Exception as error:
+        failure = internal_error(error)
+    log.error(*failure.lines())
+    return failure.status

@@ -1,0 +1,112 @@
+"""The options that several commands share."""
+
+import argparse
+from collections.abc import Callable
+from typing import TypeVar
+
+from ckpt import log, units
+from ckpt.options import Options
+
+Value = TypeVar("Value")
+
+
+def typed(parse: Callable[[str], Value]) -> Callable[[str], Value]:
+    """Lets a parser's own message through argparse."""
+
+    def convert(text: str) -> Value:
+        try:
+            return parse(text)
+        except ValueError as error:
+            raise argparse.ArgumentTypeError(str(error)) from None
+
+    return convert
+
+
+def count(text: str) -> int:
+    if not text.strip().isdecimal() or not 0 < int(text) < 1 << 31:
+        raise ValueError(f"{text!r} is not a whole number above zero")
+    return int(text)
+
+
+def path(text: str) -> str:
+    if not text:
+        raise ValueError("the path is empty")
+    return text
+
+
+def _interval(text: str) -> float:
+    return 0.0 if text.lower() == "off" else units.parse_duration(text)
+
+
+def _time_limit(text: str) -> float | str:
+    return "slurm" if text.lower() == "slurm" else units.parse_duration(text)
+
+
+def _move(text: str) -> tuple[str, str]:
+    old, _, new = text.partition("=")
+    if not old or not new:
+        raise ValueError(f"{text!r} is not of the form OLD=NEW")
+    return old, new
+
+
+def add_verbosity(parser: argparse.ArgumentParser) -> None:
+    for flags, level, words in (
+        (("-v", "--verbose"), log.VERBOSE, "log descriptors, segments and the time of each phase"),
+        (("-q", "--quiet"), log.QUIET, "report only failures"),
+    ):
+        parser.add_argument(*flags, dest="verbosity", action="store_const", const=level, default=log.NORMAL, help=words)
+
+
+def add_saving(parser: argparse.ArgumentParser, title: str = "what is saved") -> None:
+    add = parser.add_argument_group(title).add_argument
+    add("--keep", type=typed(count), metavar="N", help="keep N images in all: IMAGE, IMAGE.1, ... (default 1)")
+    add(
+        "--track",
+        type=typed(path),
+        action="append",
+        default=[],
+        metavar="PATH",
+        help="also roll back this file or directory",
+    )
+    add("--file-limit", type=typed(units.parse_size), metavar="SIZE", help="store files up to this size (default 64M)")
+    add("--compress", choices=("auto", "lz4", "none"), help="default auto: whichever is quicker")
+    add("--no-code", dest="code", action="store_false", default=None, help="leave out the executable and libraries")
+
+
+def add_supervision(parser: argparse.ArgumentParser) -> None:
+    add_verbosity(parser)
+    signal = typed(units.parse_signal)
+    add = parser.add_argument_group("checkpoints").add_argument
+    add("--image", type=typed(path), metavar="PATH", help="where checkpoints go")
+    add("--interval", type=typed(_interval), metavar="DURATION", help="checkpoint this often: 90s, 10m, 2h, or off")
+    add("--signal", type=signal, metavar="SIG", help="checkpoint on this signal (default USR2)")
+    add("--incremental", action="store_true", default=None, help="write only what has changed")
+    add("--on-checkpoint", metavar="COMMAND", help="run this shell command after each, with $CKPT_IMAGE set")
+    add("--events", type=typed(path), metavar="FILE", help="append events to this file, as JSON lines")
+    add = parser.add_argument_group("stopping").add_argument
+    add(
+        "--exit-on",
+        type=signal,
+        action="append",
+        default=[],
+        metavar="SIG",
+        help="checkpoint and exit 85 on this signal",
+    )
+    add(
+        "--time-limit",
+        type=typed(_time_limit),
+        metavar="DURATION",
+        help="do so in time for this limit, or for `slurm`'s",
+    )
+    add("--requeue", action="store_true", help="then requeue the Slurm job, unless it was told to end")
+    add_saving(parser)
+    add = parser.add_argument_group("restarting").add_argument
+    add(
+        "--map", dest="maps", type=typed(_move), action="append", default=[], metavar="OLD=NEW", help="a path has moved"
+    )
+    add("--accept-changed-inputs", action="store_true", help="go on even though an input has changed")
+    add("--trust", action="store_true", help="accept an image that another user owns or can write")
+
+
+def options_from(arguments: argparse.Namespace) -> Options:
+    return Options(**{name: value for name, value in vars(arguments).items() if name in Options._fields})

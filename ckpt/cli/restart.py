@@ -1,0 +1,34 @@
+"""ckpt restart"""
+
+import argparse
+import os
+
+from ckpt.cli import flags
+from ckpt.supervisor.inherited import Inherited, exit_like
+
+EXAMPLES = """\
+Later checkpoints go to IMAGE. The job keeps its interval, signal and saving options unless others are given.
+
+examples:
+  ckpt restart solver.ckpt
+  ckpt restart --dry-run solver.ckpt
+  ckpt restart --map /scratch/old=/scratch/new solver.ckpt"""
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "ckpt restart [OPTIONS] IMAGE"
+    parser.add_argument("path", type=flags.typed(flags.path), metavar="IMAGE", help="the image to resume from")
+    parser.add_argument("--dry-run", action="store_true", help="make every check, and list what would be rolled back")
+    flags.add_supervision(parser)
+
+
+def execute(arguments: argparse.Namespace) -> int:
+    inherited = Inherited()  # before the slow imports, so that an early signal waits for us
+    from ckpt.supervisor import jobs
+
+    path, options = os.fsencode(arguments.path), flags.options_from(arguments)
+    if not options.dry_run:
+        exit_like(jobs.restart(path, options, inherited))
+    changes = jobs.rehearse(path, options)
+    print(*changes, f"{arguments.path} can be restarted here", sep="\n")
+    return 0

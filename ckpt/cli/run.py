@@ -1,0 +1,34 @@
+"""ckpt run"""
+
+import argparse
+import os
+
+from ckpt.cli import flags
+from ckpt.errors import CkptError
+from ckpt.supervisor.inherited import Inherited, exit_like
+
+EXAMPLES = """\
+The image is ./PROG.ckpt unless --image names another. Everything after PROG is the program's.
+
+examples:
+  ckpt run ./solver input.dat                       then `kill -USR2 PID` checkpoints it
+  ckpt run --interval 10m --keep 2 python3 train.py
+  ckpt run --resume --interval 30m --exit-on TERM ./solver input.dat"""
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "ckpt run [OPTIONS] [--] PROG [ARG...]"
+    parser.add_argument("--resume", action="store_true", help="go on from the image if there is one")
+    parser.add_argument("--cpu", metavar="LEVEL", help="keep libraries to a baseline, such as x86-64-v3")
+    flags.add_supervision(parser)
+    parser.add_argument("command", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
+
+
+def execute(arguments: argparse.Namespace) -> int:
+    command = arguments.command[1:] if arguments.command[:1] == ["--"] else arguments.command
+    if not command:
+        raise CkptError("no program was named", "see `ckpt run --help`")
+    inherited = Inherited()  # before the slow imports, so that an early signal waits for us
+    from ckpt.supervisor import jobs
+
+    exit_like(jobs.run([os.fsencode(word) for word in command], flags.options_from(arguments), inherited))

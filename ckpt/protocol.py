@@ -1,0 +1,16 @@
+"""How a program speaks to the ckpt that traces it. ckpt.h follows the same rules.
+
+The thread queues itself SIGNAL, whose value points to a REQUEST. ckpt sees the signal first, writes the reply and
+discards the signal. Outside ckpt the signal is ignored, and the reply stays ABSENT.
+"""
+
+import signal
+import struct
+
+SIGNAL = signal.SIGURG
+MAGIC = 0x3130_5450_4B43_8901
+REQUEST = struct.Struct("Qii")  # magic, operation, reply
+REPLY_OFFSET = 12
+
+CHECKPOINT, CHECKPOINT_AND_EXIT, HOLD, RELEASE = 1, 2, 3, 4
+FAILED, ABSENT, CONTINUED, RESUMED = -1, 0, 1, 2

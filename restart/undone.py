@@ -1,0 +1,64 @@
+"""The directory beside an image that keeps what the latest restart cut, overwrote or moved away."""
+
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+
+from ckpt.image.content import DIGEST_BLOCK, data_blocks
+from ckpt.image.store import Store, sync_directory
+from ckpt.linux import libc
+from restart.places import is_beneath
+
+
+def _remove(path: bytes) -> None:
+    if os.path.isdir(path) and not os.path.islink(path):
+        shutil.rmtree(path)
+    else:
+        with suppress(FileNotFoundError):
+            os.unlink(path)
+
+
+class Undone:
+    def __init__(self, store: Store) -> None:
+        self._store, self._directory = store, store.undone
+
+    @contextmanager
+    def replacing(self) -> Iterator[None]:
+        """What is copied in the block replaces the last restart's, once it is durable."""
+        final, self._directory = self._directory, self._directory + b".new"
+        _remove(self._directory)
+        os.mkdir(self._directory, 0o700)
+        try:
+            yield
+            _remove(final)
+            os.rename(self._directory, final)
+            sync_directory(self._store.directory)
+        except BaseException:
+            _remove(self._directory)
+            raise
+        finally:
+            self._directory = final
+
+    def _place(self, path: bytes) -> bytes:
+        """Files keep their path from the image's directory, or else from the root."""
+        home = self._store.directory
+        place = os.path.join(self._directory, os.path.relpath(path, home if is_beneath(path, home) else b"/"))
+        os.makedirs(os.path.dirname(place), exist_ok=True)
+        return place
+
+    def copy(self, file: int, path: bytes, start: int = 0) -> None:
+        """Copies a file, holes and all. With `start`, only its tail, as NAME.from-START."""
+        place = self._place(path) + (b".from-%d" % start if start else b"")
+        size = os.fstat(file).st_size
+        with libc.closing(os.open(place, os.O_WRONLY | os.O_CREAT | os.O_EXCL | os.O_CLOEXEC, 0o600)) as copy:
+            os.ftruncate(copy, max(size - start, 0))
+            for block in data_blocks(file, size):
+                offset = max(block, start)
+                os.lseek(copy, offset - start, os.SEEK_SET)
+                while (left := block + DIGEST_BLOCK - offset) > 0 and (step := os.sendfile(copy, file, offset, left)):
+                    offset += step
+            os.fsync(copy)
+
+    def move(self, path: bytes) -> None:
+        shutil.move(os.fsdecode(path), os.fsdecode(self._place(path)))
