@@ -44,7 +44,7 @@ def clock_warning(manifest: Manifest) -> str | None:
         return None
     return (
         f"warning: without a time namespace the job's monotonic clock jumps {'back' if jump < 0 else 'ahead'} by "
-        f"{format_duration(abs(jump) / abi.NS)}; waits until a given time end that much {'late' if jump < 0 else 'early'}"
+        f"{format_duration(abs(jump) / abi.NS)}; its deadlines come that much {'late' if jump < 0 else 'early'}"
     )
 
 

@@ -116,7 +116,7 @@ def restore_limits(process: records.Process, pid: int, notice: Callable[[str], N
         if wanted[0] != soft and which not in _HOST_SIZED:
             was = "unlimited" if soft == resource.RLIM_INFINITY else soft
             notice(
-                f"warning: the job's limit {_LIMIT_NAMES.get(which, which)} was {was}; this host allows only {wanted[0]}"
+                f"warning: the job's {_LIMIT_NAMES.get(which, which)} was {was}; this host allows only {wanted[0]}"
             )
 
 

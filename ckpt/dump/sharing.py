@@ -2,19 +2,21 @@
 
 import fcntl
 import functools
+import itertools
 import os
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, ExitStack
 
 from ckpt.descriptors.base import OpenFile
 from ckpt.linux import abi, libc
+from ckpt.tracee.remote import Remote, Syscall
+
+Remotes = Callable[[int], Remote | None]
+"""The way into the process with an OpenFile.pid; None for ckpt itself."""
 
 _DIGITS = 64  # F_SETSIG holds any signal number
 
 
-def partition(
-    files: Sequence[OpenFile], borrow: Callable[[OpenFile], AbstractContextManager[int]]
-) -> list[list[OpenFile]]:
+def partition(files: Sequence[OpenFile], remotes: Remotes) -> list[list[OpenFile]]:
     """Groups descriptors by description."""
     alike: dict[object, list[OpenFile]] = {}
     for file in files:
@@ -30,7 +32,7 @@ def partition(
         except OSError as error:
             if error.errno not in abi.DENIED:
                 raise
-            groups += _by_marking(candidates, borrow)
+            groups += _by_marking(candidates, remotes)
     order = {id(file): index for index, file in enumerate(files)}
     return sorted(groups, key=lambda group: order[id(group[0])])
 
@@ -48,9 +50,7 @@ def _by_kcmp(files: Sequence[OpenFile]) -> list[list[OpenFile]]:
     return groups
 
 
-def _by_marking(
-    files: Sequence[OpenFile], borrow: Callable[[OpenFile], AbstractContextManager[int]]
-) -> list[list[OpenFile]]:
+def _by_marking(files: Sequence[OpenFile], remotes: Remotes) -> list[list[OpenFile]]:
     """Without kcmp: writes each descriptor's index, a digit at a time, into a field of its description.
 
     Descriptors that share a description all read back the last index written. The field is the signal for O_ASYNC,
@@ -58,19 +58,25 @@ def _by_marking(
     """
     if files[0].flags & os.O_PATH:
         return [[file] for file in files]
-    with ExitStack() as stack:
-        descriptors = [stack.enter_context(borrow(file)) for file in files]
-        for descriptor in descriptors:
-            stack.callback(fcntl.fcntl, descriptor, fcntl.F_SETSIG, fcntl.fcntl(descriptor, fcntl.F_GETSIG))
-        labels, place = [0] * len(files), 1
+
+    def each(command: int, values: Sequence[int]) -> list[int]:
+        results = []
+        for pid, pairs in itertools.groupby(zip(files, values, strict=True), lambda pair: pair[0].pid):
+            if remote := remotes(pid):
+                results += remote.run([Syscall("fcntl", file.number, command, value) for file, value in pairs])
+            else:
+                results += (fcntl.fcntl(file.number, command, value) for file, value in pairs)
+        return results
+
+    zeros = [0] * len(files)
+    originals, labels, place = each(fcntl.F_GETSIG, zeros), zeros, 1
+    try:
         while place < len(files):
-            for index, descriptor in enumerate(descriptors):
-                fcntl.fcntl(descriptor, fcntl.F_SETSIG, index // place % _DIGITS)
-            labels = [
-                label + place * fcntl.fcntl(each, fcntl.F_GETSIG)
-                for label, each in zip(labels, descriptors, strict=True)
-            ]
+            each(fcntl.F_SETSIG, [index // place % _DIGITS for index in range(len(files))])
+            labels = [label + place * digit for label, digit in zip(labels, each(fcntl.F_GETSIG, zeros), strict=True)]
             place *= _DIGITS
+    finally:
+        each(fcntl.F_SETSIG, originals)
     groups: dict[int, list[OpenFile]] = {}
     for label, file in zip(labels, files, strict=True):
         groups.setdefault(label, []).append(file)

@@ -43,7 +43,7 @@ class Table(Saving):
         else:
             given = {number: OpenFile(os.getpid(), ours, "ckpt") for number, ours in streams.items()}
             files += given.values()
-        for group in sharing.partition(files, self.borrow):
+        for group in sharing.partition(files, self._remote_or_none):
             self._enter([file for file in group if file.pid in self._subjects], [n for n in given if given[n] in group])
         for file in self.descriptions:  # which grows as descriptors in flight come to light
             self._save(file)
@@ -109,6 +109,9 @@ class Table(Saving):
     def remote(self, pid: int) -> Remote:
         return self._subjects[pid].remote
 
+    def _remote_or_none(self, pid: int) -> Remote | None:
+        return self.remote(pid) if pid in self._subjects else None
+
     def regular_file(self, file: OpenFile) -> int:
         return self._files.add_open(file)
 
@@ -119,7 +122,7 @@ class Table(Saving):
         self._files.keep(descriptor)
         file = OpenFile(os.getpid(), descriptor, "a message in flight")
         known = [each for each in self.descriptions if each.identity == file.identity]
-        twins = next(group for group in sharing.partition([*known, file], self.borrow) if file in group)
+        twins = next(group for group in sharing.partition([*known, file], self._remote_or_none) if file in group)
         if twins[0] is not file:
             return twins[0].description
         self._enter([file], [])

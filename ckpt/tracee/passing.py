@@ -7,7 +7,7 @@ import socket
 import struct
 from collections.abc import Sequence
 
-from ckpt.linux import abi, libc
+from ckpt.linux import abi, libc, procfs
 from ckpt.tracee.remote import Placed, Remote, Syscall
 
 
@@ -39,15 +39,14 @@ def fetch(remote: Remote, number: int) -> int:
     address = b"\0ckpt-" + os.urandom(16).hex().encode()
     with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as inbox:
         inbox.bind(address)
-        outbox = next(free for free in itertools.count() if not os.path.lexists(f"/proc/{pid}/fd/{free}"))
-        # One batch, so that the process closes the socket even if we die.
-        remote.run(
-            [
-                Syscall("socket", socket.AF_UNIX, socket.SOCK_DGRAM | socket.SOCK_CLOEXEC, 0),
-                Syscall("sendmsg", outbox, message([number], address), socket.MSG_DONTWAIT),
-                Syscall("close", outbox),
-            ]
-        )
+        calls = [Syscall("socket", socket.AF_UNIX, socket.SOCK_DGRAM | socket.SOCK_CLOEXEC, 0)]
+        if remote.tracer.attached:  # one batch, so that the process closes the socket even if we die
+            used = set(procfs.descriptors(pid))
+            outbox = next(free for free in itertools.count() if free not in used)
+        else:
+            [outbox], calls = remote.run(calls), []
+        sending = Syscall("sendmsg", outbox, message([number], address), socket.MSG_DONTWAIT)
+        remote.run([*calls, sending, Syscall("close", outbox)])
         descriptor = socket.recv_fds(inbox, 1, 1)[1][0]
     os.set_inheritable(descriptor, False)
     return descriptor
