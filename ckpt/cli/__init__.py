@@ -14,6 +14,7 @@ COMMANDS = {
     "run": "run a program, ready to be checkpointed",
     "checkpoint": "checkpoint a running job or process now",
     "restart": "resume a job from its image",
+    "info": "describe what an image holds",
     "verify": "check every chunk of an image",
     "flatten": "turn an incremental image and its layers into one file",
 }

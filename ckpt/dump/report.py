@@ -14,22 +14,26 @@ def log_details(manifest: Manifest) -> None:
         for descriptor in process.descriptors:
             what = descriptors.decode(manifest.descriptions[descriptor.description]).describe(manifest)
             log.detail(f"  descriptor {descriptor.number}: {what}")
-        for mapping, saved in zip(process.mappings, saved_bytes(process), strict=True):
+        for mapping, (saved, _) in zip(process.mappings, mapping_sizes(process), strict=True):
             span, size = f"{mapping.start:#x}-{mapping.end:#x}", mapping.end - mapping.start
             log.detail(
                 f"  segment {span} {access(mapping)} {size} bytes, {saved} saved {label(mapping, manifest)}".rstrip()
             )
 
 
-def saved_bytes(process: Process) -> list[int]:
-    """For each mapping, the bytes of private memory that the image holds, before compression."""
-    starts, saved = [mapping.start for mapping in process.mappings], [0] * len(process.mappings)
-    for start, size, _ in (piece for chunk in process.pages for piece in chunk.pieces):
-        index = bisect_right(starts, start) - 1
-        while index < len(starts) and starts[index] < start + size:
-            saved[index] += min(process.mappings[index].end, start + size) - max(starts[index], start)
-            index += 1
-    return saved
+def mapping_sizes(process: Process) -> list[tuple[int, int]]:
+    """For each mapping, the bytes of private memory that the image holds, before and after compression."""
+    starts = [mapping.start for mapping in process.mappings]
+    saved, stored = [0] * len(starts), [0.0] * len(starts)
+    for chunk in process.pages:
+        for start, size, _ in chunk.pieces:
+            index = max(bisect_right(starts, start) - 1, 0)
+            while index < len(starts) and starts[index] < start + size:
+                part = max(min(process.mappings[index].end, start + size) - max(starts[index], start), 0)
+                saved[index] += part
+                stored[index] += part * chunk.stored / chunk.size
+                index += 1
+    return list(zip(saved, map(round, stored), strict=True))
 
 
 def access(mapping: Mapping) -> str:

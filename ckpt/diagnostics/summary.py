@@ -1,0 +1,176 @@
+"""What an image holds. These records are the JSON of `ckpt info`: a field may be added, but never changed."""
+
+import os
+
+from msgspec import Struct
+
+from ckpt import descriptors
+from ckpt.dump import report
+from ckpt.errors import BadImage, show
+from ckpt.image import header, records
+from ckpt.image.reader import Image
+
+_ACCESS = {os.O_RDONLY: "r", os.O_WRONLY: "w", os.O_RDWR: "rw"}
+
+
+class HostInfo(Struct):
+    name: str
+    kernel: str
+    machine: str
+    page_size: int
+    cpu_features: list[str]
+
+
+class ThreadInfo(Struct):
+    tid: int
+    name: str
+
+
+class DescriptorInfo(Struct):
+    number: int
+    description: int  # equal where descriptors share an offset
+    kind: str
+    access: str
+    close_on_exec: bool
+    target: str
+
+
+class SegmentInfo(Struct):
+    start: int
+    end: int
+    access: str
+    name: str
+    virtual: int
+    saved: int  # its private pages
+    stored: int  # its share of their chunks, after compression
+
+
+class ProcessInfo(Struct):
+    pid: int
+    parent: int
+    group: int
+    session: int
+    name: str
+    state: str
+    command: list[str]
+    directory: str | None
+    threads: list[ThreadInfo]
+    descriptors: list[DescriptorInfo]
+    segments: list[SegmentInfo]
+
+
+class FileInfo(Struct):
+    path: str
+    role: str
+    size: int
+    in_image: bool
+    stored: int
+
+
+class LayerInfo(Struct):
+    name: str
+    present: bool
+    size: int | None
+
+
+class StoredInfo(Struct):
+    """Where the bytes go, in the image and its layers."""
+
+    memory: int
+    shared_memory: int
+    code: int
+    files: int
+    manifest: int
+
+
+class ImageInfo(Struct):
+    path: str
+    format_version: int
+    id: str
+    job: str
+    checkpoint: int
+    created: float
+    command: list[str]
+    directory: str
+    host: HostInfo
+    size: int
+    stored: StoredInfo
+    layers: list[LayerInfo]
+    processes: list[ProcessInfo]
+    files: list[FileInfo]
+
+
+def read_image(path: str | bytes | os.PathLike[str]) -> ImageInfo:
+    """Reads the manifest only, so the image may be of any architecture and lack its layers. Raises BadImage."""
+    with Image(os.fspath(path), layers=False) as image:
+        manifest, head = image.manifest, image.header
+    job, host = manifest.job, manifest.host
+    processes = [_process(process, manifest) for process in manifest.processes]
+    files = [_file(file) for file in manifest.files]
+
+    def of_role(*roles: records.Role) -> int:
+        return sum(file.stored for file in files if file.role in roles)
+
+    memory = sum(segment.stored for process in processes for segment in process.segments)
+    stored = StoredInfo(
+        memory, of_role("memory"), of_role("code"), of_role("input", "output", "deleted"), head.manifest_stored
+    )
+    return ImageInfo(
+        *(os.fsdecode(image.path), head.version, head.id, job.id, job.checkpoints, manifest.created),
+        command=[os.fsdecode(word) for word in job.command],
+        directory=os.fsdecode(job.directory),
+        host=HostInfo(host.name, host.kernel, host.machine, host.page_size, host.cpu_features),
+        size=head.file_size,
+        stored=stored,
+        layers=[_layer(layer, image.path) for layer in manifest.layers],
+        processes=processes,
+        files=files,
+    )
+
+
+def _layer(layer: records.Layer, beside: bytes) -> LayerInfo:
+    found = header.peek(os.path.join(os.path.dirname(os.path.realpath(beside)), layer.name))
+    size = found.file_size if found and found.id == layer.id else None
+    return LayerInfo(os.fsdecode(layer.name), size is not None, size)
+
+
+def _file(file: records.File) -> FileInfo:
+    stored = sum(chunk.stored for chunk in file.content or ())
+    return FileInfo(os.fsdecode(file.path), file.role, file.size, file.content is not None, stored)
+
+
+def _process(process: records.Process, manifest: records.Manifest) -> ProcessInfo:
+    return ProcessInfo(
+        *(process.pid, process.parent, process.group, process.session, os.fsdecode(process.name)),
+        state="zombie" if process.exit_status is not None else "stopped" if process.stopped else "running",
+        command=[os.fsdecode(word) for word in process.command],
+        directory=os.fsdecode(process.directory.path) if process.directory else None,
+        threads=[ThreadInfo(thread.tid, os.fsdecode(thread.name)) for thread in process.threads],
+        descriptors=[_descriptor(descriptor, manifest) for descriptor in process.descriptors],
+        segments=[
+            SegmentInfo(each.start, each.end, report.access(each), _name(each, manifest), each.end - each.start, *sizes)
+            for each, sizes in zip(process.mappings, report.mapping_sizes(process), strict=True)
+        ],
+    )
+
+
+def _descriptor(descriptor: records.Descriptor, manifest: records.Manifest) -> DescriptorInfo:
+    description = manifest.descriptions[descriptor.description]
+    access = _ACCESS.get(description.flags & os.O_ACCMODE, "") + "a" * bool(description.flags & os.O_APPEND)
+    target = _describe(description, manifest)
+    return DescriptorInfo(
+        descriptor.number, descriptor.description, description.kind, access, descriptor.close_on_exec, target
+    )
+
+
+def _describe(description: records.Description, manifest: records.Manifest) -> str:
+    try:
+        return descriptors.decode(description).describe(manifest)
+    except BadImage:
+        return f"{show(description.kind)}, which this version of ckpt cannot read"
+
+
+def _name(mapping: records.Mapping, manifest: records.Manifest) -> str:
+    if mapping.description != records.NONE:
+        return _describe(manifest.descriptions[mapping.description], manifest)
+    return os.fsdecode(mapping.name if mapping.file == records.NONE else manifest.files[mapping.file].path)
