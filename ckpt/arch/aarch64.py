@@ -28,7 +28,7 @@ CALLS = {
     "setitimer": 103, "setpgid": 154, "setpriority": 140, "setsid": 157, "setsockopt": 208, "shmat": 196, "shmctl": 195,
     "shmget": 194, "sigaltstack": 132, "signalfd4": 74, "socket": 198, "tgkill": 131, "timer_create": 107,
     "timer_delete": 111, "timer_gettime": 108, "timer_settime": 110, "tkill": 130, "umask": 166, "unshare": 97,
-    "userfaultfd": 282, "wait4": 260, "waitid": 95, "write": 64, "writev": 66,
+    "userfaultfd": 282, "wait4": 260, "waitid": 95, "write": 64, "writev": 66, "pipe2": 59, "shmdt": 197,
 }
 # fmt: on
 X0, X8, X19, X20, X21, SP, PC, PSTATE = 0, 8, 19, 20, 21, 31, 32, 33

@@ -30,7 +30,7 @@ CALLS = {
     "setsid": 112, "setsockopt": 54, "shmat": 30, "shmctl": 31, "shmget": 29, "sigaltstack": 131, "signalfd4": 289,
     "socket": 41, "tgkill": 234, "timer_create": 222, "timer_delete": 226, "timer_gettime": 224, "timer_settime": 223,
     "tkill": 200, "umask": 95, "unshare": 272, "userfaultfd": 323, "vfork": 58, "wait4": 61, "waitid": 247, "write": 1,
-    "writev": 20,
+    "writev": 20, "pipe2": 293, "shmdt": 67,
 }
 (R15, R14, R13, R12, RBP, RBX, R11, R10, R9, R8, RAX, RCX, RDX, RSI, RDI,
  ORIG_RAX, RIP, CS, EFLAGS, RSP, SS) = range(21)

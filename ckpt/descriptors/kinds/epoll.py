@@ -1,0 +1,214 @@
+"""epoll sets.
+
+The kernel keys an entry by a description and the number that it had when it was added. That number may since have
+been closed or reused, and may belong to any process that shares the set.
+"""
+
+import errno
+import fcntl
+import os
+import select
+import stat
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from functools import partial
+
+from msgspec import Struct
+
+from ckpt.descriptors.base import Kind, OpenFile, Restoring, Saving
+from ckpt.descriptors.kinds import signalfd
+from ckpt.descriptors.kinds.stream import NAMES, Stream
+from ckpt.errors import CkptError
+from ckpt.image.records import Manifest
+from ckpt.linux import abi, events
+from ckpt.linux.events import EPOLL_CTL_ADD, EPOLL_CTL_DEL, EPOLL_CTL_MOD, EPOLL_EVENT, EpollEntry
+from ckpt.tracee.remote import Out, Remote, Syscall
+
+
+class Entry(Struct, array_like=True):
+    description: int
+    number: int
+    events: int
+    data: int
+
+    @property
+    def is_spent(self) -> bool:
+        """A one-shot entry that has fired. Any other has at least EPOLLERR and EPOLLHUP."""
+        return not self.events & ~events.EPOLL_MODES
+
+
+class _Search:
+    """Finds the description behind each entry of one set, of which fdinfo shows only the inode."""
+
+    def __init__(self, file: OpenFile, saving: Saving) -> None:
+        self._file, self._saving = file, saving
+        self._by_inode = saving.once(("inodes", len(saving.descriptions)), self._index)
+        self._holders = [
+            table for table in saving.tables.values() if any(e.description == file.description for e in table.values())
+        ]
+        self._entries = events.epoll_entries(file.info)
+        self._alike = Counter((entry.number, entry.inode) for entry in self._entries)
+
+    def _index(self) -> dict[int, list[OpenFile]]:
+        index: dict[int, list[OpenFile]] = {}
+        for each in self._saving.descriptions:
+            if not each.flags & os.O_PATH:
+                index.setdefault(each.info.number("ino") or each.status.st_ino, []).append(each)
+        return index
+
+    def entries(self) -> Iterator[Entry]:
+        ranks: Counter[int] = Counter()
+        taken: set[tuple[int, int]] = set()
+        for entry in self._entries:
+            in_place = [table[entry.number] for table in self._holders if entry.number in table]
+            target = self._target(entry, ranks[entry.number], in_place, taken)
+            ranks[entry.number] += 1
+            if target is None:
+                self._saving.warn(f"{self._file}, watches a file that the job has closed; a restart forgets that one")
+                continue
+            if target.link == signalfd.LINK and all(each.description != target.description for each in in_place):
+                raise self._file.refusal(
+                    f"an epoll set that watches a signalfd under the number {entry.number}, which it no longer has",
+                    "remove a signalfd from the set before closing its descriptor",
+                )
+            taken.add((target.description, entry.number))
+            yield Entry(target.description, entry.number, entry.events, entry.data)
+
+    def _target(
+        self, entry: EpollEntry, rank: int, in_place: Sequence[OpenFile], taken: set[tuple[int, int]]
+    ) -> OpenFile | None:
+        known = self._by_inode.get(entry.inode, [])
+        if len(known) == 1 and known[0].link.startswith(b"socket:") and known[0].status.st_dev == entry.device:
+            return known[0]  # a socket has only one description
+        likely = (each for each in in_place if entry.inode in (each.info.number("ino"), each.status.st_ino))
+        candidates = (each for each in (*likely, *known) if (each.description, entry.number) not in taken)
+        return next((each for each in candidates if self._is_target(each, entry, rank)), None)
+
+    def _is_target(self, candidate: OpenFile, entry: EpollEntry, rank: int) -> bool:
+        file = self._file
+        try:
+            return events.is_epoll_target(candidate.pid, candidate.number, file.pid, (file.number, entry.number, rank))
+        except OSError as error:
+            if error.errno not in abi.DENIED:
+                raise
+        if self._alike[entry.number, entry.inode] > 1 and any(
+            other != entry for other in self._entries if (other.number, other.inode) == (entry.number, entry.inode)
+        ):
+            raise file.refusal(
+                f"an epoll set with several entries under the number {entry.number}, which only kcmp tells apart",
+                "allow the kcmp system call, or remove a descriptor from the set before closing it",
+            )
+        with self._saving.borrow(file) as epoll, self._saving.borrow(candidate) as target:
+            return events.under_number(epoll, target, entry.number, partial(_is_member, entry.number))
+
+
+def _is_member(number: int, epoll: int) -> bool:
+    """Adding fails for a member and leaves it alone, where modifying would arm it again."""
+    try:
+        events.epoll_control(epoll, EPOLL_CTL_ADD, number)
+    except OSError as error:
+        return error.errno == errno.EEXIST
+    events.epoll_control(epoll, EPOLL_CTL_DEL, number)
+    return False
+
+
+def _add(entry: Entry, epoll: int) -> None:
+    """A spent entry cannot be added as such. It is made to fire again, if its file is ready for anything."""
+    if not entry.is_spent:
+        events.epoll_control(epoll, EPOLL_CTL_ADD, entry.number, entry.events, entry.data)
+        return
+    events.epoll_control(
+        epoll, EPOLL_CTL_ADD, entry.number, entry.events | select.EPOLLIN | select.EPOLLOUT, entry.data
+    )
+    if not select.epoll.fromfd(os.dup(epoll)).poll(0):
+        events.epoll_control(epoll, EPOLL_CTL_MOD, entry.number, entry.events, entry.data)
+
+
+def _can_be_polled(descriptor: int) -> bool:
+    with select.epoll() as probe:
+        try:
+            probe.register(descriptor)
+        except PermissionError:
+            return False
+    return True
+
+
+def _replace_with_ended_pipe(description: int, restoring: Restoring) -> None:
+    """A standard input of /dev/null cannot be polled. A pipe without a writer reads the same, and can."""
+    pipes: dict[Remote, int] = {}
+    for remote, number in restoring.holders(description):
+        if remote not in pipes:
+            remote.call("pipe2", ends := Out(2 * abi.INT.size), 0)
+            pipes[remote], writer = (end for (end,) in abi.INT.iter_unpack(ends.data))
+            remote.call("close", writer)
+        on_exec, flags = remote.run([Syscall("fcntl", number, each) for each in (fcntl.F_GETFD, fcntl.F_GETFL)])
+        remote.call("dup3", pipes[remote], number, os.O_CLOEXEC * on_exec)
+        remote.call("fcntl", number, fcntl.F_SETFL, flags & os.O_NONBLOCK)
+    for remote, reader in pipes.items():
+        remote.call("close", reader)
+
+
+class Epoll(Kind):
+    entries: list[Entry] = []  # noqa: RUF012
+
+    @classmethod
+    def claims(cls, file: OpenFile, saving: Saving) -> bool:
+        return file.link == b"anon_inode:[eventpoll]"
+
+    @classmethod
+    def save(cls, file: OpenFile, saving: Saving) -> "Epoll":
+        return cls(list(_Search(file, saving).entries()))
+
+    def describe(self, manifest: Manifest) -> str:
+        return f"epoll set of descriptors {sorted(entry.number for entry in self.entries)}"
+
+    def _unpollable(self, restoring: Restoring) -> Iterator[tuple[Entry, int]]:
+        """The entries for standard streams that the restart command has tied to a file, each with the stream."""
+        for entry in self.entries:
+            stream = restoring.states[entry.description]
+            if isinstance(stream, Stream) and not _can_be_polled(stream.number):
+                yield entry, stream.number
+
+    def check(self, restoring: Restoring) -> None:
+        for entry, stream in self._unpollable(restoring):
+            status = os.fstat(stream)
+            is_null = stat.S_ISCHR(status.st_mode) and status.st_rdev == os.stat(os.devnull).st_rdev
+            if entry.events & select.EPOLLOUT if stream else not is_null:
+                example = "ckpt restart IMAGE | cat >FILE" if stream else "cat FILE | ckpt restart IMAGE"
+                raise CkptError(
+                    f"the job waits for its {NAMES[stream]} with epoll, which a file does not allow",
+                    f"give it a pipe, as in `{example}`",
+                )
+
+    def reopen(self, flags: int, restoring: Restoring) -> int:
+        with select.epoll() as epoll:
+            return os.dup(epoll.fileno())
+
+    def finish(self, description: int, restoring: Restoring) -> None:
+        """The job's own processes add what they can: a signalfd wakes only the process that added it."""
+        entries = self.entries.copy()
+        for entry, stream in self._unpollable(restoring):
+            if stream or not restoring.holders(entry.description):
+                entries.remove(entry)
+            else:
+                replace = partial(_replace_with_ended_pipe, entry.description, restoring)
+                restoring.once(("ended pipe", entry.description), replace)
+        sets = dict(restoring.holders(description))
+        calls: dict[Remote, list[Syscall]] = {}
+        for entry in sorted(entries, key=lambda each: not each.is_spent):  # while nothing else can fire
+            holders = restoring.holders(entry.description)
+            adder = next((remote for remote, number in holders if number == entry.number and remote in sets), None)
+            is_signalfd = isinstance(restoring.states[entry.description], signalfd.SignalReader)
+            if adder and (is_signalfd or not entry.is_spent):
+                event = EPOLL_EVENT.pack(entry.events, entry.data)
+                calls.setdefault(adder, []).append(
+                    Syscall("epoll_ctl", sets[adder], EPOLL_CTL_ADD, entry.number, event)
+                )
+            else:
+                epoll, target = restoring.open(description), restoring.open(entry.description)
+                events.under_number(epoll, target, entry.number, partial(_add, entry))
+        for remote, batch in calls.items():
+            remote.run(batch)
+
+
+KIND = Epoll

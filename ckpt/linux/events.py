@@ -1,0 +1,103 @@
+"""The kernel's interfaces for event descriptors: epoll, timerfd, inotify and pidfd."""
+
+import errno
+import os
+import re
+import struct
+import threading
+from collections.abc import Callable
+from typing import NamedTuple, TypeVar
+
+from ckpt.arch import NATIVE
+from ckpt.linux import abi, libc, procfs
+
+Value = TypeVar("Value")
+
+EPOLL_CTL_ADD, EPOLL_CTL_DEL, EPOLL_CTL_MOD = 1, 2, 3
+EPOLL_MODES = 0xF << 28  # exclusive, wakeup, one-shot and edge-triggered: all that a spent one-shot keeps
+EPOLL_EVENT = struct.Struct(NATIVE.epoll_event)
+_KCMP_EPOLL_TFD = 7
+_KCMP_EPOLL_SLOT = struct.Struct("III")  # the set, the number, which of the entries with that number
+
+TFD_TIMER_ABSTIME = 1
+TFD_IOC_SET_TICKS = 0x40085400
+WALL_CLOCKS = (0, 8)  # CLOCK_REALTIME and CLOCK_REALTIME_ALARM
+
+
+class EpollEntry(NamedTuple):
+    number: int
+    events: int
+    data: int
+    device: int
+    inode: int
+
+
+def device_number(internal: int) -> int:
+    """fdinfo shows a device as the kernel holds it, with 20 bits of minor."""
+    return os.makedev(internal >> 20, internal & 0xFFFFF)
+
+
+def epoll_entries(info: procfs.Fields) -> list[EpollEntry]:
+    pattern = rb"\ntfd: *(\d+) events: *(\w+) data: *(\w+) +pos:\S+ ino:(\w+) sdev:(\w+)"
+    return [
+        EpollEntry(int(number), int(events, 16), int(data, 16), device_number(int(device, 16)), int(inode, 16))
+        for number, events, data, inode, device in re.findall(pattern, info.text)
+    ]
+
+
+def is_epoll_target(pid: int, number: int, set_pid: int, slot: tuple[int, int, int]) -> bool:
+    """Whether a descriptor has the description of an entry, given as (set, number, rank). Needs kcmp."""
+    return not libc.syscall("kcmp", pid, set_pid, _KCMP_EPOLL_TFD, number, _KCMP_EPOLL_SLOT.pack(*slot))
+
+
+def epoll_control(epoll: int, operation: int, number: int, events: int = 0, data: int = 0) -> None:
+    libc.syscall("epoll_ctl", epoll, operation, number, EPOLL_EVENT.pack(events, data))
+
+
+def under_number(epoll: int, target: int, number: int, action: Callable[[int], Value]) -> Value:
+    """Runs `action(epoll)` with `target` at `number`, in a thread that has a descriptor table to itself."""
+    results: list[Value] = []
+    errors: list[OSError] = []
+
+    def body() -> None:
+        try:
+            _unshare_table()
+            moved = os.dup(epoll) if epoll == number else epoll
+            os.dup2(target, number)
+            try:
+                results.append(action(moved))
+            finally:  # a thread's table outlives `join`, and must not keep the job's descriptions open
+                os.closerange(0, max(number, moved, *procfs.descriptors(threading.get_native_id())) + 1)
+        except OSError as error:
+            errors.append(error)
+
+    thread = threading.Thread(target=body)
+    thread.start()
+    thread.join()
+    if errors:
+        raise errors[0]
+    return results[0]
+
+
+def _unshare_table() -> None:
+    """Sandboxes tend to deny one of the two ways."""
+    try:
+        libc.syscall("close_range", abi.LAST_DESCRIPTOR, abi.LAST_DESCRIPTOR, abi.CLOSE_RANGE_UNSHARE)
+    except OSError as error:
+        if error.errno not in (*abi.DENIED, errno.EINVAL):
+            raise
+        libc.syscall("unshare", abi.CLONE_FILES)
+
+
+def own_info(descriptor: int) -> procfs.Fields:
+    return procfs.Fields(procfs.read(f"/proc/self/fdinfo/{descriptor}"))
+
+
+def take_count(descriptor: int) -> int:
+    """Reads an eventfd or a non-blocking timerfd; 0 if it has nothing."""
+    count = bytearray(abi.WORD.size)
+    try:
+        os.preadv(descriptor, [count], -1, os.RWF_NOWAIT if os.get_blocking(descriptor) else 0)
+    except BlockingIOError:
+        return 0
+    return int.from_bytes(count, "little")
