@@ -106,7 +106,7 @@ def test_state_comes_through_a_chain(job, each_host, program):
 
 
 def test_a_chain_is_bounded_and_old_layers_are_collected(job):
-    process = job.start("heap.c", 4, options=["--incremental", *SMALL])
+    process = job.start("heap.c", 5, options=["--incremental", *SMALL])
     counts = []
     for number in range(1, 71):
         job.ping(process).send_signal(signal.SIGUSR2)
@@ -114,7 +114,7 @@ def test_a_chain_is_bounded_and_old_layers_are_collected(job):
         counts.append(len(layers(job)))
     job.crash(process)
     assert 0 < max(counts) <= 64
-    assert sum(path.stat().st_size for path in (job.image, *layers(job))) < 4 * 4 * MIB
+    assert sum(path.stat().st_size for path in (job.image, *layers(job))) < 4 * 5 * MIB
     assert job.complete(job.restart()).out == "70\n"
 
 

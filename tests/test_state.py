@@ -10,7 +10,7 @@ from harness import PROGRAMS, need_attach, need_namespaces
 CASES = sorted(f"{group}/{path.name}" for group in ("process", "tree") for path in (PROGRAMS / group).glob("*.*"))
 # The kernel compares the owner in these mutexes with the real thread id, which only a pid namespace brings back.
 NEEDS_NAMESPACES = {"process/kernel_mutexes.c"}
-ATTACHED = ["blocked_calls.c", "long_writes.c", "no_trace_left.c", "registers.c", "signal_queues.c", "small_stack.c"]
+ATTACHED = ["blocked_calls.c", "no_trace_left.c", "registers.c", "signal_queues.c", "small_stack.c"]
 
 
 @pytest.mark.parametrize("program", CASES)

@@ -68,12 +68,21 @@ def clocks(subject: Subject) -> tuple[int, int]:
     return monotonic, boottime
 
 
-def has_reported_stop(parent: Subject, child: Subject) -> bool:
-    """Whether the parent has already collected its child's stop with wait."""
+def _waitable(parent: Subject, child: int, options: int) -> Siginfo:
+    """What the parent's wait would say of the child with this host id, which it leaves to be said again."""
     info = Out(ptrace.SIGINFO_SIZE)
-    local = child.status.innermost("NStgid")
-    parent.remote.call("waitid", os.P_PID, local, info, abi.WAIT_STOPPED | os.WNOWAIT, 0)
-    return not Siginfo.parse(info.data).pid
+    parent.remote.call("waitid", os.P_PID, procfs.status(child).innermost("NStgid"), info, options | os.WNOWAIT, 0)
+    return Siginfo.parse(info.data)
+
+
+def has_reported_stop(parent: Subject, child: Subject) -> bool:
+    return not _waitable(parent, child.pid, abi.WAIT_STOPPED).pid
+
+
+def exit_status(parent: Subject, zombie: int) -> int:
+    """/proc hides the status of a zombie that was not dumpable; its parent can always ask."""
+    info = _waitable(parent, zombie, os.WEXITED | os.WNOHANG | abi.WALL)
+    return (info.value & 0xFF) << (8 if info.code == os.CLD_EXITED else 0)
 
 
 def _timer(subject: Subject, entry: procfs.TimerEntry, setting: bytes) -> records.Timer:

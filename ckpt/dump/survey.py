@@ -31,7 +31,7 @@ class Target(NamedTuple):
     root: int
     job: records.Job
     outside: records.Outside | None = None
-    streams: Mapping[int, int] | None = None
+    streams: Mapping[int, int | tuple[int, int]] | None = None
     namespaces_of: int | None = None  # a process that is in the namespaces that the job began in
     keeps_signal: state.SignalFilter = lambda info: True
     own_files: tuple[bytes, ...] = ()  # written by ckpt, and so never tracked
@@ -125,7 +125,8 @@ class Survey:
         if pid == os.getpid():  # the job ran `ckpt checkpoint` itself, and after a restart finds that it succeeded
             record.exit_status = 0
         elif stat.state == "Z":
-            record.exit_status = stat.exit_status
+            reaper = next((each for each in self.subjects if each.record.pid == parent), None)
+            record.exit_status = state.exit_status(reaper, pid) if reaper else stat.exit_status
         else:
             raise Disturbed(f"{procfs.name(pid)} belongs to the job but is not being traced")
         self._processes.append(record)

@@ -33,18 +33,25 @@ class Table(Saving):
         self._subjects = {subject.pid: subject for subject in subjects}
         self._seen, self._files, self._warn = seen, files, warn
 
-    def save(self, streams: Mapping[int, int] | None) -> None:
-        """`streams` are our descriptors for the job's standard streams; without them, the first process's own serve."""
+    def save(self, streams: Mapping[int, int | tuple[int, int]] | None) -> None:
+        """`streams` are the job's standard streams, each as a descriptor of ours or as the identity of a pipe.
+
+        Without them, the first process's own serve.
+        """
         for pid, subject in self._subjects.items():
             self.tables[pid] = {number: OpenFile(pid, number, subject.who) for number in procfs.descriptors(pid)}
         files = [file for table in self.tables.values() for file in table.values()]
         if streams is None:
             given = self._own_streams(files)
         else:
-            given = {number: OpenFile(os.getpid(), ours, "ckpt") for number, ours in streams.items()}
+            given = {
+                number: OpenFile(os.getpid(), ours, "ckpt") for number, ours in streams.items() if isinstance(ours, int)
+            }
             files += given.values()
         for group in sharing.partition(files, self._remote_or_none):
-            self._enter([file for file in group if file.pid in self._subjects], [n for n in given if given[n] in group])
+            piped = {number for number, ours in (streams or {}).items() if ours == group[0].identity}
+            numbers = sorted(piped | {number for number in given if given[number] in group})
+            self._enter([file for file in group if file.pid in self._subjects], numbers)
         for file in self.descriptions:  # which grows as descriptors in flight come to light
             self._save(file)
         for pid, subject in self._subjects.items():

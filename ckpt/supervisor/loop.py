@@ -15,7 +15,7 @@ from ckpt.image.records import Job, Manifest, Outside
 from ckpt.linux import memory, procfs, signals
 from ckpt.linux.signals import Siginfo
 from ckpt.options import Options
-from ckpt.supervisor import control, hooks, requests
+from ckpt.supervisor import control, hooks, requests, streams
 from ckpt.supervisor.claim import Claim
 from ckpt.supervisor.client import Saved
 from ckpt.supervisor.console import Console
@@ -61,6 +61,7 @@ class Supervisor(Observer):
     def __init__(self, around: Surroundings, tracer: Tracer, claim: Claim, started: Started) -> None:
         self._around, self._options, self._tracer, self._claim = around, around.options, tracer, claim
         self._started, self._job, self._manifest = started, started.job, started.manifest
+        self._streams = streams.let_go(started.streams)
         self._relay = Relay(tracer, started.root, around.console, started.init, started.outer_group)
         self._status: int | None = None
         self._was_told_to_end = self._stopped = False
@@ -256,7 +257,7 @@ class Supervisor(Observer):
 
         started = self._started
         return Target(
-            *(self._tracer, started.root, self._job, started.outside, started.streams, started.init or os.getpid()),
+            *(self._tracer, started.root, self._job, started.outside, self._streams, started.init or os.getpid()),
             keeps_signal=lambda info: not self._is_request(info),
             own_files=self._around.events.paths,
         )

@@ -5,8 +5,6 @@ no other process can have, fails a few with EINTR, and cuts transfers short.
 """
 
 import errno
-import os
-import stat
 import time
 from collections.abc import Sequence
 from functools import partial
@@ -14,6 +12,7 @@ from functools import partial
 from ckpt.arch import NATIVE, Interruption, Registers
 from ckpt.arch.base import signed
 from ckpt.linux import abi, memory, procfs, ptrace
+from ckpt.tracee import transfers
 from ckpt.tracee.sleep import Sleep
 from ckpt.tracee.tasks import Call, Context, Thread
 
@@ -33,8 +32,6 @@ _FAIL_WITH_EINTR = {
     *("read", "readv", "recvfrom", "recvmsg", "recvmmsg", "write", "writev", "sendto", "sendmsg", "sendmmsg"),
 }
 _WALL_CLOCKS = (time.CLOCK_REALTIME, time.CLOCK_MONOTONIC, time.CLOCK_BOOTTIME, time.CLOCK_TAI)
-_STREAM_PROTOCOLS = (b"TCP", b"UNIX-STREAM")
-_MSG_DONTWAIT = 0x40
 
 
 def arguments_of(registers: Registers) -> list[int]:
@@ -67,11 +64,11 @@ def examine(thread: Thread, sleep: Sleep | None = None) -> Context:
     if standing is Interruption.RETURNED:
         result = signed(found[NATIVE.result])
         failed = result == -errno.EINTR and name in _FAIL_WITH_EINTR
-        if not failed and not (0 < result < found[NATIVE.arguments[2]] and name in ("write", "sendto", "recvfrom")):
+        if not failed and not (result > 0 and name in transfers.NAMES):
             return Context(NATIVE.outside_call(found), mask)
         registers = _with_first_argument(tid, NATIVE.rewound(found, standing, number))
         if memory.peek(tid, registers[NATIVE.pc], len(NATIVE.call_instruction)) != NATIVE.call_instruction or (
-            not failed and not _would_have_blocked(tid, name, arguments_of(registers))
+            not failed and not transfers.was_cut_short(tid, name, arguments_of(registers), result)
         ):
             return Context(NATIVE.outside_call(found), mask)
         transferred = max(result, 0)
@@ -79,7 +76,7 @@ def examine(thread: Thread, sleep: Sleep | None = None) -> Context:
         return Context(NATIVE.outside_call(found), mask)
     else:
         if name == "restart_syscall":
-            name = thread.last_timed.name if thread.last_timed else _guess_restarted_call(tid, found)
+            name = thread.last_timed.name if thread.last_timed else _guess_restarted_call(tid, found, sleep)
             carried = thread.last_timed.deadline if thread.last_timed else None
         registers = NATIVE.rewound(found, standing, NATIVE.calls.get(name, number))
 
@@ -134,24 +131,7 @@ def _with_first_argument(tid: int, registers: Registers) -> Registers:
     return registers
 
 
-def _would_have_blocked(tid: int, name: str, arguments: Sequence[int]) -> bool:
-    """Whether a transfer that came back short would, undisturbed, have waited for the rest."""
-    descriptor, flags = signed(arguments[0], 32), 0 if name == "write" else arguments[3]
-    handle = f"/proc/{tid}/fd/{descriptor}"
-    try:
-        info = procfs.Fields(procfs.read(f"/proc/{tid}/fdinfo/{descriptor}"))
-        if flags & (_MSG_DONTWAIT | abi.MSG_PEEK) or info.number("flags", 8) & os.O_NONBLOCK:
-            return False
-        if name == "recvfrom":
-            return bool(flags & abi.MSG_WAITALL) and os.getxattr(handle, "system.sockprotoname").startswith(
-                _STREAM_PROTOCOLS
-            )
-        return stat.S_IFMT(os.stat(handle).st_mode) in (stat.S_IFIFO, stat.S_IFSOCK, stat.S_IFCHR)
-    except OSError:
-        return False
-
-
-def _guess_restarted_call(tid: int, registers: Registers) -> str:
+def _guess_restarted_call(tid: int, registers: Registers, sleep: Sleep | None) -> str:
     """Names the call behind a restart_syscall that began before we traced the thread, if its arguments tell."""
     first, second, third, fourth, *_ = arguments_of(registers)
 
@@ -164,9 +144,13 @@ def _guess_restarted_call(tid: int, registers: Registers) -> str:
         "futex": readable(first)
         and signed(second, 32) & ~0x180 in (abi.FUTEX_WAIT, abi.FUTEX_WAIT_BITSET)
         and _timespec(tid, fourth) is not None,
-        "poll": "poll" in NATIVE.calls and 0 <= signed(second, 32) < 1 << 20 and (not second or readable(first)),
+        "poll": "poll" in NATIVE.calls
+        and signed(third, 32) != 0
+        and 0 <= signed(second, 32) < 1 << 20
+        and (not second or readable(first)),
     }
     names = [name for name, fit in fits.items() if fit]
+    names = [name for name in names if sleep and name.removeprefix("clock_") in sleep.channel] or names
     loaded = NATIVE.number_loaded_before(memory.peek(tid, registers[NATIVE.pc] - 48, 48))
     names = [name for name in names if NATIVE.calls[name] in loaded] or names
     if len(names) > 1 and "poll" in names and (not second or readable(second)):

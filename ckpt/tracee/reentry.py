@@ -13,7 +13,8 @@ from functools import partial
 from ckpt.arch import NATIVE, Registers
 from ckpt.arch.base import WORD, signed
 from ckpt.linux import abi, memory, ptrace, signals
-from ckpt.tracee.interrupted import MILLISECONDS, TIMESPECS
+from ckpt.tracee import transfers
+from ckpt.tracee.interrupted import MILLISECONDS, TIMESPECS, arguments_of
 from ckpt.tracee.tasks import Call, Context, Thread
 
 
@@ -36,6 +37,17 @@ def on_call_stop(thread: Thread) -> None:
         ptrace.set_mask(thread.tid, context.mask)
         if not call.resumable and (call.deadline is not None or call.transferred):
             thread.at_exit.append(partial(_put_back, context.registers, call))
+        if call.transferred:
+            _, patches = transfers.remainder(thread.tid, call.name, arguments_of(context.registers), call.transferred)
+            for address, content in patches:
+                lend(thread, address, content)
+
+
+def lend(thread: Thread, address: int, content: bytes) -> None:
+    """Changes the program's memory until the call that the thread is entering returns."""
+    original = memory.peek(thread.tid, address, len(content))
+    memory.poke(thread.tid, address, content)
+    thread.at_exit.append(lambda thread: memory.poke(thread.tid, address, original))
 
 
 def _remainder(tid: int, original: Registers, call: Call) -> Registers:
@@ -43,8 +55,9 @@ def _remainder(tid: int, original: Registers, call: Call) -> Registers:
     if call.resumable:
         registers[NATIVE.number] = NATIVE.calls["restart_syscall"]
     elif call.transferred:
-        registers[NATIVE.arguments[1]] += call.transferred
-        registers[NATIVE.arguments[2]] -= call.transferred
+        arguments, _ = transfers.remainder(tid, call.name, arguments_of(original), call.transferred)
+        for index, value in zip(NATIVE.arguments, arguments, strict=True):
+            registers[index] = value
     elif call.deadline is not None:
         left = max(call.deadline - time.monotonic_ns(), 0)
         if call.name in MILLISECONDS:

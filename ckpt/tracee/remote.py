@@ -158,7 +158,8 @@ class Remote:
             for batch in wave:
                 self._start(batch.thread, batch.address, batch.end)
                 started.append(batch)
-            faults.point("inject")
+            if isinstance(self, Borrowed):
+                faults.point("inject")
         finally:
             last_results = [self._finish(batch) for batch in started]
         for batch, last_result in zip(wave, last_results, strict=True):

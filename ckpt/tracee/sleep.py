@@ -15,6 +15,7 @@ _CLOCK_DRIFT = 0.999  # between the scheduler's clock and the monotonic one
 class Sleep(NamedTuple):
     since: int  # on our monotonic clock
     switches: int
+    channel: str  # the kernel function that it sleeps in, if the kernel says
 
     def was_unbroken(self, tid: int) -> bool:
         """For a thread that has stopped since: whether stopping is all that it did."""
@@ -40,6 +41,13 @@ def _clock_of(cpu: int) -> tuple[int, int]:
         os.sched_setaffinity(0, allowed)
 
 
+def _channel(tid: int) -> str:
+    try:
+        return procfs.task_file(tid, "wchan").decode()
+    except FileNotFoundError:
+        return ""
+
+
 def sample(tids: Iterable[int], has_timeout: Callable[[int, list[int]], bool]) -> dict[int, Sleep]:
     """The threads that now sleep in a call with a timeout. It must come before they are stopped, which wakes them."""
     sleeps = {}
@@ -52,5 +60,5 @@ def sample(tids: Iterable[int], has_timeout: Callable[[int, list[int]], bool]) -
             (ran, switches), stat = _schedule(tid), procfs.Stat(tid)
             if stat.state == "S" and ran:
                 theirs, ours = clocks.get(stat.cpu) or clocks.setdefault(stat.cpu, _clock_of(stat.cpu))
-                sleeps[tid] = Sleep(ours - int((theirs - ran) * _CLOCK_DRIFT), switches)
+                sleeps[tid] = Sleep(ours - int((theirs - ran) * _CLOCK_DRIFT), switches, _channel(tid))
     return sleeps

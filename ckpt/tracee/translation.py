@@ -12,6 +12,7 @@ from ckpt.arch import NATIVE
 from ckpt.arch.base import WORD, signed
 from ckpt.linux import abi, memory, procfs, ptrace, seccomp, signals
 from ckpt.linux.seccomp import Rule
+from ckpt.tracee import reentry
 from ckpt.tracee.ids import Ids
 from ckpt.tracee.interrupted import NAMES, arguments_of
 from ckpt.tracee.tasks import Thread
@@ -207,5 +208,4 @@ def _returned_id(address: int, translate: Callable[[int], int], thread: Thread) 
 def _lend(thread: Thread, address: int, translate: Callable[[int], int]) -> None:
     """Translates an id in the program's memory for the length of the call."""
     if value := memory.peek_struct(thread.tid, address, abi.INT):
-        memory.poke(thread.tid, address, abi.INT.pack(translate(value[0])))
-        thread.at_exit.append(lambda thread: memory.poke(thread.tid, address, abi.INT.pack(value[0])))
+        reentry.lend(thread, address, abi.INT.pack(translate(value[0])))

@@ -7,6 +7,6 @@ from check import hold, passed, raises
 
 reader, writer = map(int, sys.argv[1:])
 hold()
-assert os.read(reader, 1) == b""
+assert os.read(reader, 9) == b"x" and os.read(reader, 1) == b""
 assert raises(BrokenPipeError, os.write, writer, b".")
 passed()

@@ -34,7 +34,7 @@ class Path(Kind):
             raise CkptError(f"{show(path)} is missing", "put it back, or say where it is with --map OLD=NEW")
 
     def reopen(self, flags: int, restoring: Restoring) -> int:
-        return os.open(restoring.path(self.path), os.O_PATH | os.O_NOFOLLOW | os.O_CLOEXEC)
+        return os.open(restoring.path(self.path), flags & (os.O_PATH | os.O_NOFOLLOW) | os.O_CLOEXEC)
 
 
 KIND = Path
