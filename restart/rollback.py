@@ -114,6 +114,16 @@ class Rollback:
             if kept:
                 self._restoring.notice(f"what the restart cut or replaced is kept in {show(self._store.undone)}")
         self._restore_trees()
+        self._restore_times()
+
+    def _restore_times(self) -> None:
+        """Copies have new times. make goes by the old ones, and HTCondor returns no file that is as it delivered it."""
+        for plan in self._plans.plans.values():
+            record, found = plan.record, plan.found
+            if plan.action is Action.USE and record.role == "output" and found and found.st_size == record.size:
+                with suppress(OSError):
+                    if found.st_mtime_ns != record.modified:
+                        os.utime(plan.path, ns=(found.st_atime_ns, record.modified), follow_symlinks=False)
 
     def _keep(self, changed: Sequence[Plan]) -> bool:
         changed = [plan for plan in changed if plan.found and plan.found.st_size]
