@@ -58,7 +58,10 @@ class Checkpointer:
         (self.job / "touch").touch()
         start = time.time()  # the load's monotonic clock may be offset after a restart
         self.process = self._restore()
-        return {"restart": self._reply("touch") - start}
+        seconds = self._reply("touch") - start
+        if "-v" in self.options:
+            print(self.process.err, end="")
+        return {"restart": seconds}
 
 
 class Ckpt(Checkpointer):

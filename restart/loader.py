@@ -14,7 +14,7 @@ from ckpt.linux import terminal
 from ckpt.options import Options
 from ckpt.tracee.tasks import Thread
 from ckpt.tracee.tracer import Tracer
-from restart import host, memory, state
+from restart import filling, host, memory, state
 from restart.cradle import WORKSHOP_SIZE, Cradle
 from restart.files import FilePlans
 from restart.places import Places
@@ -117,10 +117,9 @@ class Loader:
         return self._result(tree)
 
     def _fill_memory(self, tree: Tree) -> None:
-        work = [(chunk, remote.memory.scatter) for process, remote in tree.live() for chunk in process.pages]
-        self._image.meter.expected = self._image.meter.done + sum(chunk.size for chunk, _ in work)
+        self._image.meter.expected = self._image.meter.done + sum(c.size for p, _ in tree.live() for c in p.pages)
         faults.point("restart-memory")
-        self._image.read(work)
+        filling.fill(self._image, tree.live())
         for process, remote in tree.live():
             memory.protect(process, remote)
 

@@ -10,7 +10,7 @@ from ckpt.descriptors.base import Restoring
 from ckpt.errors import CkptError, show
 from ckpt.image import family, records
 from ckpt.image.records import NONE, Manifest, Outside
-from ckpt.linux import abi, libc, procfs, ptrace, signals
+from ckpt.linux import abi, elf, libc, procfs, ptrace, signals
 from ckpt.tracee.remote import Out, Remote, Syscall, text
 from ckpt.tracee.tasks import Thread
 from restart.cradle import INBOX, Cradle
@@ -22,6 +22,16 @@ _THREAD = abi.CLONE_VM | abi.CLONE_FS | abi.CLONE_FILES | abi.CLONE_SIGHAND | ab
 
 def action(number: int, handler: int) -> Syscall:
     return Syscall("rt_sigaction", number, abi.SIGACTION.pack(handler, 0, 0, 0), 0, abi.WORD.size)
+
+
+def _runnable_copy(path: bytes) -> int:
+    """For an executable that has lost its mode or its ELF interpreter. Nothing that exec maps from it stays."""
+    copy = os.memfd_create(os.fsdecode(os.path.basename(path)), os.MFD_CLOEXEC)
+    with libc.closing(os.open(path, os.O_RDONLY | os.O_CLOEXEC)) as original:
+        while os.sendfile(copy, original, None, 1 << 30):
+            pass
+    elf.drop_interpreter(copy)
+    return copy
 
 
 class Tree:
@@ -106,20 +116,22 @@ class Tree:
     def _exec(self, record: records.Process) -> None:
         """So that /proc/PID/exe is right, which nothing else can set without privilege."""
         remote, path = self.remotes[record.pid], self._files.path(record.executable)
-        nothing = bytes(abi.WORD.size)
-        if self._files.is_copy(record.executable) or not os.access(path, os.X_OK):
-            with libc.closing(os.open(path, os.O_RDONLY | os.O_CLOEXEC)) as file:
-                remote.run([self.cradle.send([file])])
-            number = self.cradle.first_free
-            remote.call("fcntl", number, abi.F_SETFD, abi.FD_CLOEXEC)
-            call = Syscall("execveat", number, text(b""), nothing, nothing, abi.AT_EMPTY_PATH)
+        nothing, number = bytes(abi.WORD.size), self.cradle.first_free
+
+        def from_descriptor(file: int) -> int:
+            with libc.closing(file):
+                remote.run([self.cradle.send([file]), Syscall("fcntl", number, abi.F_SETFD, abi.FD_CLOEXEC)])
+            if error := remote.execute(Syscall("execveat", number, text(b""), nothing, nothing, abi.AT_EMPTY_PATH)):
+                remote.call("close", number)
+            return error
+
+        if self._files.is_copy(record.executable):
+            failed = from_descriptor(os.open(path, os.O_RDONLY | os.O_CLOEXEC))
         else:
-            call = Syscall("execve", text(path), nothing, nothing)
-        name = show(self._restoring.manifest.files[record.executable].path)
-        if error := remote.execute(call):
-            raise CkptError(
-                f"cannot execute {name}: {os.strerror(error)}", "check that it and its ELF interpreter may run here"
-            )
+            failed = remote.execute(Syscall("execve", text(path), nothing, nothing))
+        if failed and (error := from_descriptor(_runnable_copy(path))):
+            name = show(self._restoring.manifest.files[record.executable].path)
+            raise CkptError(f"cannot execute {name}: {os.strerror(error)}")
         remote.memory.close()
         self.remotes[record.pid] = self.cradle.move_in(remote.process)
         self._executables[record.pid] = record.executable

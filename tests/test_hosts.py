@@ -124,3 +124,12 @@ def test_the_monotonic_clock_continues(job, ahead, host):
     job.checkpoint(children(process.pid)[0])
     job.kill(job.verify(process))
     job.complete(ckpt_on("second", "restart", job.image))
+
+
+def test_a_job_restarts_without_its_elf_interpreter(job, each_host):
+    loader = next(line.split()[0] for line in job.call("ldd", need("true")).out.splitlines() if "/ld-" in line)
+    job.call("cp", loader, "loader")
+    job.overrun(job.ready(job.run(*job.program("heap.c", f"-Wl,--dynamic-linker={job / 'loader'}"))))
+    (job / "loader").unlink()
+    job.overrun(job.ping(job.restart()))
+    job.complete(job.restart())

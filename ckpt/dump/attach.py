@@ -3,24 +3,27 @@
 import os
 import signal
 from collections.abc import Iterator
-from contextlib import ExitStack, closing, contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 
 from xxhash import xxh3_128_hexdigest
 
 from ckpt.dump.checkpoint import ATTEMPTS, Checkpoint, History, Outcome
-from ckpt.dump.survey import Survey, Target
+from ckpt.dump.survey import Target
 from ckpt.errors import BadImage, CkptError, Disturbed
 from ckpt.image.pool import Progress
 from ckpt.image.reader import Image
 from ckpt.image.records import Job, Settings
 from ckpt.image.store import Store
 from ckpt.linux import libc, procfs
-from ckpt.tracee.freeze import Freeze
 from ckpt.tracee.tracer import GONE, Tracer
+
+_INTERRUPTS = {signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT}
+"""Blocked while we hold the job, and heeded between chunks, so that it is always let go in good order."""
 
 
 @contextmanager
-def _attaching(pid: int, settings: Settings) -> Iterator[Target]:
+def attaching(pid: int, settings: Settings) -> Iterator[Target]:
+    """The target for a process that has no supervisor. Its freeze does the attaching, and its thaw lets go."""
     try:
         command, stat = procfs.strings(pid, "cmdline"), procfs.Stat(pid)
     except GONE:
@@ -32,7 +35,7 @@ def _attaching(pid: int, settings: Settings) -> Iterator[Target]:
         directory = os.readlink(b"/proc/%d/cwd" % pid)
     job = Job(xxh3_128_hexdigest(f"{procfs.boot_id()} {pid} {stat.started}".encode()), command, directory, settings, 1)
     libc.raise_descriptor_limit()
-    before = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGCHLD])
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGCHLD, signal.SIGTSTP, *_INTERRUPTS])
     try:
         yield Target(Tracer(attached=True), pid, job)
     finally:
@@ -44,10 +47,17 @@ def checkpoint(pid: int, store: Store, settings: Settings, *, final: bool, progr
     history = History()
     with suppress(BadImage), Image(store.path, layers=False) as last:
         history.learn(last.manifest)
+
+    def heed(done: int, expected: int) -> None:
+        if signal.sigpending() & _INTERRUPTS:
+            raise CkptError("interrupted")
+        if progress:
+            progress(done, expected)
+
     attempt = 1
     while True:
-        with _attaching(pid, settings) as target:
-            taking = Checkpoint(target, store, history, final=final, patient=attempt > 1, progress=progress)
+        with attaching(pid, settings) as target:
+            taking = Checkpoint(target, store, history, final=final, patient=attempt > 1, progress=heed)
             try:
                 with closing(taking):
                     taking.capture()
@@ -58,11 +68,3 @@ def checkpoint(pid: int, store: Store, settings: Settings, *, final: bool, progr
             except Disturbed:
                 if (attempt := attempt + 1) > ATTEMPTS:
                     raise
-
-
-@contextmanager
-def surveyed(target: Target, store: Store, warnings: list[str]) -> Iterator[Survey]:
-    """Freezes a job and looks at it as a checkpoint would, but writes nothing. Raises Obstacles."""
-    freeze = Freeze(target.tracer, target.root if target.tracer.attached else None)
-    with freeze.frozen(), ExitStack() as borrowed:
-        yield Survey(target, freeze, store, borrowed, warnings.append)

@@ -58,14 +58,15 @@ def prepare() -> None:
     survey.this_host()
 
 
-def resident_size(target: Target) -> int:
-    """The job's private memory, in bytes."""
-    size = 0
+def resident_size(target: Target, *, with_shared: bool = False) -> int:
+    """The job's private memory, in bytes. Of shared memory, the most that any one process has touched."""
+    size = shared = 0
     for pid in [process.first.tid for process in target.tracer.members()]:
         with suppress(*GONE):
             status = procfs.status(pid)
             size += (status.number("RssAnon") + status.number("VmSwap")) << 10
-    return size
+            shared = max(shared, status.number("RssShmem") << 10)
+    return size + shared * with_shared
 
 
 class Checkpoint:
@@ -106,6 +107,8 @@ class Checkpoint:
             self._file, self._temporary = self._resources.enter_context(self.store.temporary())
             self._writer = Writer(self._file, self._settings.compress, self._progress)
             forkable = not (self._final or target.tracer.attached) and snapshot.is_affordable(resident_size(target))
+            if forkable and not self._incremental and not self._patient:
+                target = target._replace(previews=snapshot.previews(target.tracer))
             freeze = Freeze(target.tracer, target.root if target.tracer.attached else None)
             self._frozen.callback(self._thaw, freeze)
             with log.phase("freeze"):
@@ -181,6 +184,8 @@ class Checkpoint:
             with log.phase("memory of the snapshot"):
                 writer.meter.expected += sum(ranges.total(p.find(s.memory.pid)) for p, s in self._snapshots.items())
                 writer.store(each for p, s in self._snapshots.items() for each in p.sources(s.memory, pin=False))
+                for pages, taken in self._snapshots.items():
+                    taken.confirm(pages.subject)
             with log.phase("inputs and code"):
                 self._contents.take_the_rest()
             with log.phase("manifest"):

@@ -5,16 +5,19 @@ child in the job. It is traced from birth, so it dies with ckpt, and it runs one
 """
 
 import os
-from contextlib import ExitStack
+from collections.abc import Iterable
+from contextlib import ExitStack, suppress
 
 import psutil
 
 from ckpt.dump.subject import Subject
+from ckpt.errors import Disturbed
 from ckpt.linux import abi, procfs
 from ckpt.linux.memory import Memory
 from ckpt.tracee.remote import Syscall
 from ckpt.tracee.tracer import Tracer
 
+_LARGE = 128 << 20
 _HEADROOM = 128 << 20
 _CGROUPS = (  # by version: the mount, the limits, the usage, and what can be reclaimed
     ("/sys/fs/cgroup/memory", ("memory.limit_in_bytes",), "memory.usage_in_bytes", b"total_inactive_file"),
@@ -26,6 +29,16 @@ class Snapshot:
     def __init__(self, tracer: Tracer, memory: Memory) -> None:
         self.memory = memory
         self._tracer = tracer
+
+    def confirm(self, subject: Subject) -> None:
+        """Checks flags that were read ahead of the freeze. Locks are not inherited, nor is what a fork leaves out."""
+
+        def advice(areas: Iterable[procfs.Area]) -> list[tuple[int, set[str]]]:
+            kept = (area for area in areas if "dc" not in area.flags and area.name != b"[vsyscall]")
+            return [(area.end, abi.ADVICE.keys() & area.flags) for area in kept]
+
+        if subject.previewed and advice(subject.areas) != advice(procfs.smaps(self.memory.pid)):
+            raise Disturbed(f"{subject.who} changed its mappings as it was being frozen")
 
     def discard(self) -> None:
         self.memory.close()
@@ -55,6 +68,18 @@ def take(subject: Subject) -> Snapshot | None:
             snapshot.discard()
             return None
     return snapshot
+
+
+def previews(tracer: Tracer) -> dict[int, list[procfs.Area]]:
+    """smaps of the processes whose page tables take longer to walk than their mappings take to list twice."""
+    found = {}
+    for process in tracer.members():
+        with suppress(OSError):
+            pid = process.first.tid
+            size = procfs.status(pid).number("RssAnon") << 10
+            if size > _LARGE and size > procfs.read(f"/proc/{pid}/maps").count(b"\n") << 20:
+                found[process.pid] = procfs.smaps(pid)
+    return found
 
 
 def is_affordable(size: int) -> bool:

@@ -1,32 +1,25 @@
-"""The kernel's state for a process and its threads: signals, timers, limits, registers."""
+"""The kernel's state for a process and its threads: signal actions, limits, registers."""
 
 import os
 import resource
 import signal
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 from ckpt.dump.subject import Subject
 from ckpt.image import records
 from ckpt.linux import abi, libc, procfs, ptrace, signals
 from ckpt.linux.signals import Siginfo
-from ckpt.tracee.ids import Ids
 from ckpt.tracee.remote import Out, Syscall
 from ckpt.tracee.tasks import Thread
 
-_NOTIFY = {"signal": abi.SIGEV_SIGNAL, "none": abi.SIGEV_NONE, "thread": abi.SIGEV_THREAD}
 _UNKNOWN_MEMBARRIER = 1 << 4 | 1 << 6  # before Linux 6.3 nobody can ask; registering these does no harm
 
-SignalFilter = Callable[[Siginfo], bool]
-"""Whether a queued signal is the job's own, and not a request to ckpt."""
 
-
-def save_process(subject: Subject, keeps: SignalFilter) -> None:
+def save_process(subject: Subject) -> None:
     record, pid, status = subject.record, subject.pid, subject.status
     handled = status.number("SigCgt", 16) | status.number("SigIgn", 16) | signals.bit(signal.SIGCHLD)
     actions = {number: Out(abi.SIGACTION.size) for number in signals.members(handled)}
-    interval_timers = [Out(abi.ITIMER.size) for _ in range(3)]
-    timers = {entry: Out(abi.ITIMER.size) for entry in procfs.timers(pid)}
     subreaper = Out(abi.INT.size)
     brk, record.personality, huge_pages, membarrier, *_ = subject.remote.run(
         [
@@ -36,17 +29,12 @@ def save_process(subject: Subject, keeps: SignalFilter) -> None:
             Syscall("membarrier", abi.MEMBARRIER_GET_REGISTRATIONS, check=False),
             Syscall("prctl", abi.PR_GET_CHILD_SUBREAPER, subreaper),
             *(Syscall("rt_sigaction", number, 0, out, abi.WORD.size) for number, out in actions.items()),
-            *(Syscall("getitimer", which, out) for which, out in enumerate(interval_timers)),
-            *(Syscall("timer_gettime", entry.id, out) for entry, out in timers.items()),
         ]
     )
     record.huge_pages_disabled = huge_pages > 0
     record.membarrier = _UNKNOWN_MEMBARRIER if membarrier < 0 else membarrier
     record.subreaper = any(subreaper.data)
     record.actions = {number: out.data for number, out in actions.items() if any(out.data)}
-    record.interval_timers = [out.data for out in interval_timers]
-    record.timers = [_timer(subject, entry, out.data) for entry, out in timers.items()]
-    record.signals = _queued(subject, pid, "ShdPnd", keeps)
     record.boundaries = subject.stat.boundaries(brk)
     record.auxv = procfs.read(f"/proc/{pid}/auxv")
     record.command = procfs.strings(pid, "cmdline")
@@ -85,15 +73,6 @@ def exit_status(parent: Subject, zombie: int) -> int:
     return (info.value & 0xFF) << (8 if info.code == os.CLD_EXITED else 0)
 
 
-def _timer(subject: Subject, entry: procfs.TimerEntry, setting: bytes) -> records.Timer:
-    thread = subject.seen.get(entry.target, 0) if entry.to_thread else 0
-    notify = _NOTIFY[entry.notify] | (abi.SIGEV_THREAD_ID if thread else 0)
-    if entry.to_thread and not thread:  # that thread has ended, so nobody is told
-        notify = abi.SIGEV_NONE
-    clock = abi.with_clock_owner(entry.clock, subject.tracer.ids.seen)
-    return records.Timer(entry.id, clock, notify, entry.signal, entry.value, thread, setting)
-
-
 def _directory(pid: int) -> records.Directory:
     handle = b"/proc/%d/cwd" % pid
     path = os.readlink(handle)
@@ -113,20 +92,7 @@ def _credentials(status: procfs.Fields) -> records.Credentials:
     )
 
 
-def _queued(subject: Subject, tid: int, key: str, keeps: SignalFilter) -> list[bytes]:
-    ids: Ids = subject.tracer.ids
-    queued = ptrace.queued_signals(tid, shared=key == "ShdPnd")
-    # Past RLIMIT_SIGPENDING a signal is pending without any siginfo.
-    bare = subject.statuses[tid].number(key, 16) & ~signals.mask_of(Siginfo.parse(raw).number for raw in queued)
-    queued += (Siginfo(number, signals.SI_USER, 0, 0, 0).pack() for number in signals.members(bare))
-    return [
-        signals.with_sender(raw, ids.seen)
-        for raw in queued
-        if (info := Siginfo.parse(raw)).number not in (signal.SIGKILL, signal.SIGSTOP) and keeps(info)
-    ]
-
-
-def save_threads(subject: Subject, keeps: SignalFilter, now: int) -> None:
+def save_threads(subject: Subject, now: int) -> None:
     threads: Sequence[Thread] = list(subject.process.threads.values())
     answers = [(Out(abi.STACK.size), Out(abi.WORD.size), Out(abi.INT.size)) for _ in threads]
     subject.remote.run_each(
@@ -161,7 +127,6 @@ def save_threads(subject: Subject, keeps: SignalFilter, now: int) -> None:
                 robust_list=libc.robust_list(tid),
                 rseq=ptrace.rseq_registration(tid),
                 blocked=records.Blocked(remaining, call.transferred) if call else None,
-                signals=_queued(subject, tid, "SigPnd", keeps),
                 parent_death_signal=abi.INT.unpack(death.data)[0],
                 nice=os.getpriority(os.PRIO_PROCESS, tid) - own_nice,
                 policy=os.sched_getscheduler(tid),

@@ -1,5 +1,6 @@
 """A frozen process, with what the parts of a checkpoint all need to know about it."""
 
+from collections.abc import Iterable
 from contextlib import ExitStack
 
 from ckpt.arch import NATIVE
@@ -24,10 +25,16 @@ def begin_record(stat: procfs.Stat, status: procfs.Fields, parent: int, ids: Ids
     )
 
 
+def _plain(areas: Iterable[procfs.Area]) -> list[procfs.Area]:
+    return [area._replace(flags=(), swapped=False, key=0) for area in areas]
+
+
 class Subject:
+    """smaps walks every page table, so for a large process a `preview` serves if maps still agrees with it."""
+
     remote: Borrowed
 
-    def __init__(self, tracer: Tracer, process: Process, parent: int) -> None:
+    def __init__(self, tracer: Tracer, process: Process, parent: int, preview: list[procfs.Area] | None) -> None:
         self.tracer, self.process = tracer, process
         self.pid = process.first.tid  # the id under which /proc shows the process's memory and files
         self.statuses = {tid: procfs.status(tid) for tid in process.threads}
@@ -38,7 +45,9 @@ class Subject:
         self.seen[process.pid] = self.record.pid
         self.who = f"pid {self.record.pid} ({show(leader.name)})"
         try:
-            self.areas = [area for area in procfs.smaps(self.pid) if area.name != b"[vsyscall]"]
+            self.previewed = bool(preview) and _plain(preview or ()) == procfs.maps(self.pid)
+            areas = preview if preview and self.previewed else procfs.smaps(self.pid)
+            self.areas = [area for area in areas if area.name != b"[vsyscall]"]
         except PermissionError:
             raise self.refusal("it is not dumpable, as after prctl(PR_SET_DUMPABLE, 0) or a change of user") from None
 

@@ -9,7 +9,7 @@ from contextlib import ExitStack, suppress
 from typing import NamedTuple
 
 from ckpt.arch import NATIVE
-from ckpt.dump import mappings, obstacles, state
+from ckpt.dump import mappings, obstacles, pending, state
 from ckpt.dump.files import FileTable
 from ckpt.dump.subject import Subject, begin_record
 from ckpt.dump.table import Table
@@ -33,8 +33,9 @@ class Target(NamedTuple):
     outside: records.Outside | None = None
     streams: Mapping[int, int | tuple[int, int]] | None = None
     namespaces_of: int | None = None  # a process that is in the namespaces that the job began in
-    keeps_signal: state.SignalFilter = lambda info: True
+    keeps_signal: pending.SignalFilter = lambda info: True
     own_files: tuple[bytes, ...] = ()  # written by ckpt, and so never tracked
+    previews: Mapping[int, list[procfs.Area]] = {}  # smaps, read just before the freeze
 
 
 @functools.cache
@@ -68,11 +69,12 @@ class Survey:
         self._visit_all(root, outside.parent, frozen)
         if not self.subjects:
             raise Obstacles(self._obstacles)
-        now = time.monotonic_ns()
+        self._instant = now = time.monotonic_ns()
         monotonic, boottime = state.clocks(self.subjects[0])
         for subject in self.subjects:
-            state.save_process(subject, target.keeps_signal)
-            state.save_threads(subject, target.keeps_signal, now)
+            state.save_process(subject)
+            state.save_threads(subject, now)
+            pending.save(subject, target.keeps_signal)
         table = self._save_files(frozen, warn)
         self._note_stops_and_terminals(table, outside)
         self._check_family(outside)
@@ -99,15 +101,15 @@ class Survey:
         filters = obstacles.expected_filters(tracer.ids.translated)
         members = {process.pid: process for process in tracer.members()}
         orphans = members.keys() - {root.pid} - {child for pid in members for child in children[pid]}
-        pending = [(pid, outer_parent) for pid in (root.pid, *sorted(orphans))]
-        for pid, parent in pending:
+        queue = [(pid, outer_parent) for pid in (root.pid, *sorted(orphans))]
+        for pid, parent in queue:
             if pid not in members:
                 self._visit_zombie(pid, parent)
                 continue
             seen = tracer.ids.seen(procfs.status(pid).innermost("NStgid"))
-            pending += ((child, seen) for child in children[pid])
+            queue += ((child, seen) for child in children[pid])
             try:
-                subject = Subject(tracer, members[pid], parent)
+                subject = Subject(tracer, members[pid], parent, self._target.previews.get(pid))
                 if found := list(obstacles.find(subject, namespaces, filters)):
                     self._obstacles += found
                     continue
@@ -134,6 +136,7 @@ class Survey:
 
     def _save_files(self, frozen: ExitStack, warn: Callable[[str], None]) -> Table:
         table = Table(self.subjects, self._seen, self.files, warn)
+        table.instant = self._instant
         frozen.enter_context(table.cleanup)
         table.save(self._target.streams)
         for subject in self.subjects:

@@ -36,7 +36,6 @@ class Pool:
     def __init__(self, buffer_size: int = CHUNK) -> None:
         self._buffer_size = buffer_size
         self._spare: list[memoryview] = []
-        self.cancelled = False
 
     def run(self, tasks: Iterable[Task], work: Callable[[Task, memoryview], None]) -> None:
         """Does every task and returns, or raises the first failure. The calling thread works too."""
@@ -57,8 +56,6 @@ class Pool:
                         if not started:
                             started = 1
                             recruit()
-                    if self.cancelled:
-                        raise InterruptedError("interrupted")
                     work(task, buffer)
             except BaseException as failure:
                 failures.append(failure)

@@ -1,5 +1,6 @@
-"""The little of ELF that is needed to find the functions of a vDSO."""
+"""The little of ELF that is needed to restart a job."""
 
+import os
 import struct
 
 MAGIC = b"\x7fELF"
@@ -7,6 +8,7 @@ HEADER = struct.Struct("<16sHHIQQQIHHHHHH")
 SECTION = struct.Struct("<IIQQQQIIQQ")
 SYMBOL = struct.Struct("<IBBHQQ")
 _SHT_DYNSYM, _STT_FUNC = 11, 2
+_PT_NULL, _PT_INTERP = bytes(4), (3).to_bytes(4, "little")
 
 
 def functions(image: bytes) -> dict[str, int]:
@@ -22,3 +24,11 @@ def functions(image: bytes) -> dict[str, int]:
                 if info & 0xF == _STT_FUNC and section:
                     found[names[name : names.index(b"\0", name)].decode()] = value
     return found
+
+
+def drop_interpreter(descriptor: int) -> None:
+    header = HEADER.unpack(os.pread(descriptor, HEADER.size, 0))
+    table, size, count = header[5], header[9], header[10]
+    for entry in range(table, table + size * count, size):
+        if os.pread(descriptor, len(_PT_INTERP), entry) == _PT_INTERP:
+            os.pwrite(descriptor, _PT_NULL, entry)

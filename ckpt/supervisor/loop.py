@@ -12,10 +12,10 @@ from typing import TYPE_CHECKING, NamedTuple
 from ckpt import log, protocol
 from ckpt.errors import EXIT_CHECKPOINTED, CkptError
 from ckpt.image.records import Job, Manifest, Outside
-from ckpt.linux import memory, procfs, signals
+from ckpt.linux import procfs, signals
 from ckpt.linux.signals import Siginfo
 from ckpt.options import Options
-from ckpt.supervisor import control, hooks, requests, streams
+from ckpt.supervisor import callers, control, hooks, requests, streams
 from ckpt.supervisor.claim import Claim
 from ckpt.supervisor.client import Saved
 from ckpt.supervisor.console import Console
@@ -72,6 +72,7 @@ class Supervisor(Observer):
         self._hook: int | None = None
         self._warned: set[str] = set()
         self._clients: dict[int, socket.socket] = {}
+        self._examiners: list[socket.socket] = []  # each `ckpt doctor` that waits for a checkpoint to end
         self._done = os.eventfd(0, os.EFD_CLOEXEC | os.EFD_NONBLOCK)
         self._poller = select.poll()
         self._began = time.time()
@@ -90,6 +91,9 @@ class Supervisor(Observer):
             self._read_signals()
             busy = self._tracer.drain()
             self._keep_time()
+            if self._attempt is None and self._examiners and not self._stopped:
+                self._examine()
+                continue
             if self._attempt is None and self._queue:
                 busy |= self._begin()
             if self._is_over():
@@ -123,7 +127,7 @@ class Supervisor(Observer):
         if now >= self._limit and (deadline := self._around.deadline):
             from ckpt.dump.checkpoint import resident_size
 
-            due = deadline.due(resident_size(self._target()))
+            due = deadline.due(resident_size(self._target(), with_shared=True))
             self._limit = min(due, now + 1) if due > now else _NEVER  # the job may grow
             if due <= now:
                 log.say("the time limit is near")
@@ -182,13 +186,28 @@ class Supervisor(Observer):
     def _serve(self, client: socket.socket) -> None:
         message = control.receive(client) or {}
         if message.get("command") == "checkpoint":
-            path = os.path.realpath(os.fsencode(image)) if isinstance(image := message.get("image"), str) else None
-            elsewhere = path if path != self._claim.store.path else None
-            self._request(final=bool(message.get("exit")), path=elsewhere).clients.append(client)
+            path = self._elsewhere(message.get("image"))
+            self._request(final=bool(message.get("exit")), path=path).clients.append(client)
+            return
+        if message.get("command") == "examine":
+            self._examiners.append(client)
             return
         with client:
             if message.get("command") == "status":
                 control.send(client, self._describe())
+
+    def _elsewhere(self, image: object) -> bytes | None:
+        path = os.path.realpath(os.fsencode(image)) if image and isinstance(image, str | bytes) else None
+        return path if path != self._claim.store.path else None
+
+    def _examine(self) -> None:
+        from ckpt.dump.examine import examine
+
+        with self._examiners.pop() as client:
+            try:
+                control.send(client, examine(self._target(), self._claim.store)._asdict())
+            except CkptError as error:
+                control.send(client, control.failure(error))
 
     def _describe(self) -> control.Message:
         return {
@@ -204,20 +223,24 @@ class Supervisor(Observer):
         }
 
     def _serve_program(self, thread: Thread, address: int) -> bool:
-        magic, operation, _ = memory.peek_struct(thread.tid, address, protocol.REQUEST) or (0, 0, 0)
-        if magic != protocol.MAGIC:
+        if not (asked := callers.read(thread, address)):
             return False
-        process, answer = thread.process, protocol.CONTINUED
-        if operation in (protocol.HOLD, protocol.RELEASE):
-            process.holds = max(process.holds + (1 if operation == protocol.HOLD else -1), 0)
+        (operation, argument), process, answer = asked, thread.process, protocol.CONTINUED
+        if operation == protocol.IDENTIFY:
+            known = callers.knows(self._tracer, self._started.outside.parent, bool(self._started.init), argument)
+            answer = protocol.CONTINUED if known else protocol.ABSENT
+        elif operation in (protocol.HOLD, protocol.RELEASE):
+            callers.count_hold(thread, 1 if operation == protocol.HOLD else -1)
             # Or a loop of critical sections would hold a checkpoint off for ever.
             if not process.holds and self._queue and self._attempt is None and not self._is_held_off():
                 thread.kept = True
                 self._lingering.append(thread)
-        elif operation in (protocol.CHECKPOINT, protocol.CHECKPOINT_AND_EXIT) and not process.holds:
+        elif operation in (protocol.CHECKPOINT, protocol.CHECKPOINT_AND_EXIT) and not thread.holds:
             answer, thread.kept = protocol.RESUMED, True  # what the image will say
-            self._request(final=operation == protocol.CHECKPOINT_AND_EXIT).callers.append((thread, address))
+            final = operation == protocol.CHECKPOINT_AND_EXIT
+            self._request(final=final, path=self._elsewhere(argument)).callers.append((thread, address))
         else:
+            log.error("checkpoint failed: it was asked for inside the caller's own critical section")
             answer = protocol.FAILED
         requests.reply(thread, address, answer)
         return True
