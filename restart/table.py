@@ -87,7 +87,7 @@ class Table(Restoring):
         remote.run([*calls, Syscall("close", inbox)])
 
     def finish(self) -> None:
-        for index, state in enumerate(self.states):
+        for index, state in sorted(enumerate(self.states), key=lambda pair: -pair[1].precedence):
             try:
                 state.finish(index, self)
             except OSError as error:
@@ -172,6 +172,9 @@ class Table(Restoring):
 
     def host_id(self, seen: int) -> int | None:
         return self.tree.host_ids.get(seen)
+
+    def outer_pidfd(self, *, departed: bool) -> int:
+        return self.tree.departed_pidfd() if departed else self.tree.parent_pidfd()
 
     def proc_path(self, pid: int | None, tid: int | None = None) -> bytes:
         namespaced = self.tree.cradle.namespaced

@@ -201,6 +201,24 @@ class Tree:
             signal.sigtimedwait([signal.SIGCHLD], 0.01)
         self.tracer.forget(thread.tid)
 
+    def parent_pidfd(self) -> int:
+        return os.pidfd_open(self.remotes[self.outside.parent].process.pid if self.cradle.namespaced else os.getpid())
+
+    def departed_pidfd(self) -> int:
+        """Its process lived in the job's pid namespace, or signalling it would give EINVAL in place of ESRCH."""
+        if not self.cradle.namespaced:
+            if not (pid := os.fork()):
+                os._exit(0)
+            handle = os.pidfd_open(pid)
+            os.waitpid(pid, 0)
+            return handle
+        init = self.cradle.top
+        init.call("clone", signal.SIGCHLD)
+        pid = init.adopt(init.born[0]).tid
+        handle = os.pidfd_open(pid)
+        self.tracer.kill(pid)
+        return handle
+
     def start_stand_ins(self) -> list[Thread]:
         """They reap orphans, and end by themselves with the last process of the job. Returns them, still held."""
         threads = []

@@ -89,6 +89,7 @@ class Saving(_Shared, ABC):
     attached: bool  # the job has to survive our being killed at any moment
     descriptions: list[OpenFile]  # one descriptor for each description, at its index
     tables: dict[int, dict[int, OpenFile]]  # every descriptor, by OpenFile.pid and number
+    instant: int = 0  # our monotonic time when the job's clocks were read; a restart takes them up from there
     terminal: Terminal | None = None  # of the terminal that the job was started on
 
     @abstractmethod
@@ -160,6 +161,10 @@ class Restoring(_Shared, ABC):
         """This host's id for one of the job's processes or threads. All exist by the time of `reopen`."""
 
     @abstractmethod
+    def outer_pidfd(self, *, departed: bool) -> int:
+        """A new pidfd that the job can use: for the parent of its first process, or for a process that is no more."""
+
+    @abstractmethod
     def proc_path(self, pid: int | None, tid: int | None = None) -> bytes:
         """The directory of a process or thread, or the root, in the /proc that the job sees."""
 
@@ -178,7 +183,7 @@ K = TypeVar("K", bound="Kind")
 class Kind(Struct, omit_defaults=True):
     """The saved state of one open file description. Its fields are part of the image format."""
 
-    precedence: ClassVar[int] = 0  # higher claims first
+    precedence: ClassVar[int] = 0  # higher claims first, and finishes first
     own_flags: ClassVar[bool] = False  # `reopen` sees to the status flags itself
 
     @classmethod

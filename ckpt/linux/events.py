@@ -4,6 +4,7 @@ import errno
 import os
 import re
 import struct
+import termios
 import threading
 from collections.abc import Callable
 from typing import NamedTuple, TypeVar
@@ -22,6 +23,12 @@ _KCMP_EPOLL_SLOT = struct.Struct("III")  # the set, the number, which of the ent
 TFD_TIMER_ABSTIME = 1
 TFD_IOC_SET_TICKS = 0x40085400
 WALL_CLOCKS = (0, 8)  # CLOCK_REALTIME and CLOCK_REALTIME_ALARM
+
+IN_DELETE_SELF, IN_DONT_FOLLOW = 0x400, 0x2000000
+INOTIFY_EVENT_SIZE = 16  # without a name
+_INOTIFY_IOC_SETNEXTWD = 0x40044900
+
+PIDFD_THREAD = os.O_EXCL
 
 
 class EpollEntry(NamedTuple):
@@ -101,3 +108,31 @@ def take_count(descriptor: int) -> int:
     except BlockingIOError:
         return 0
     return int.from_bytes(count, "little")
+
+
+class Watch(NamedTuple):
+    number: int
+    mask: int
+    identity: tuple[int, int]  # device and inode; on some file systems stat shows another device
+
+
+def inotify_watches(info: procfs.Fields) -> list[Watch]:
+    return sorted(
+        Watch(int(number, 16), int(mask, 16), (device_number(int(device, 16)), int(inode, 16)))
+        for number, inode, device, mask in re.findall(rb"\ninotify wd:(\w+) ino:(\w+) sdev:(\w+) mask:(\w+)", info.text)
+    )
+
+
+def new_inotify() -> int:
+    return libc.call("inotify_init1", os.O_CLOEXEC | os.O_NONBLOCK)
+
+
+def add_watch(inotify: int, number: int, path: bytes, mask: int) -> int:
+    """Returns `number`, unless the file is being watched already."""
+    libc.call("ioctl", inotify, _INOTIFY_IOC_SETNEXTWD, number)
+    return libc.call("inotify_add_watch", inotify, path, mask)
+
+
+def unread_size(descriptor: int) -> int:
+    libc.call("ioctl", descriptor, termios.FIONREAD, size := libc.buffer(abi.INT.size))
+    return int.from_bytes(size.raw, "little")

@@ -16,13 +16,16 @@ from functools import partial
 from msgspec import Struct
 
 from ckpt.descriptors.base import Kind, OpenFile, Restoring, Saving
-from ckpt.descriptors.kinds import signalfd
+from ckpt.descriptors.kinds import io_uring, signalfd
 from ckpt.descriptors.kinds.stream import NAMES, Stream
 from ckpt.errors import CkptError
 from ckpt.image.records import Manifest
 from ckpt.linux import abi, events
 from ckpt.linux.events import EPOLL_CTL_ADD, EPOLL_CTL_DEL, EPOLL_CTL_MOD, EPOLL_EVENT, EpollEntry
 from ckpt.tracee.remote import Out, Remote, Syscall
+
+_UNIQUE = (b"socket:", io_uring.LINK)  # each has an inode to itself
+_ADDED_IN_PLACE = {signalfd.LINK: "a signalfd", io_uring.LINK: "an io_uring"}
 
 
 class Entry(Struct, array_like=True):
@@ -66,10 +69,10 @@ class _Search:
             if target is None:
                 self._saving.warn(f"{self._file}, watches a file that the job has closed; a restart forgets that one")
                 continue
-            if target.link == signalfd.LINK and all(each.description != target.description for each in in_place):
+            if target.link in _ADDED_IN_PLACE and all(each.description != target.description for each in in_place):
                 raise self._file.refusal(
-                    f"an epoll set that watches a signalfd under the number {entry.number}, which it no longer has",
-                    "remove a signalfd from the set before closing its descriptor",
+                    f"an epoll set that watches {_ADDED_IN_PLACE[target.link]} under a number that it no longer has",
+                    "remove it from the set before closing its descriptor",
                 )
             taken.add((target.description, entry.number))
             yield Entry(target.description, entry.number, entry.events, entry.data)
@@ -78,8 +81,8 @@ class _Search:
         self, entry: EpollEntry, rank: int, in_place: Sequence[OpenFile], taken: set[tuple[int, int]]
     ) -> OpenFile | None:
         known = self._by_inode.get(entry.inode, [])
-        if len(known) == 1 and known[0].link.startswith(b"socket:") and known[0].status.st_dev == entry.device:
-            return known[0]  # a socket has only one description
+        if len(known) == 1 and known[0].link.startswith(_UNIQUE) and known[0].status.st_dev == entry.device:
+            return known[0]
         likely = (each for each in in_place if entry.inode in (each.info.number("ino"), each.status.st_ino))
         candidates = (each for each in (*likely, *known) if (each.description, entry.number) not in taken)
         return next((each for each in candidates if self._is_target(each, entry, rank)), None)
@@ -198,8 +201,8 @@ class Epoll(Kind):
         for entry in sorted(entries, key=lambda each: not each.is_spent):  # while nothing else can fire
             holders = restoring.holders(entry.description)
             adder = next((remote for remote, number in holders if number == entry.number and remote in sets), None)
-            is_signalfd = isinstance(restoring.states[entry.description], signalfd.SignalReader)
-            if adder and (is_signalfd or not entry.is_spent):
+            in_place = isinstance(restoring.states[entry.description], signalfd.SignalReader | io_uring.Ring)
+            if adder and (in_place or not entry.is_spent):
                 event = EPOLL_EVENT.pack(entry.events, entry.data)
                 calls.setdefault(adder, []).append(
                     Syscall("epoll_ctl", sets[adder], EPOLL_CTL_ADD, entry.number, event)

@@ -39,7 +39,7 @@ class Timer(Kind):
             value = interval if ticks else 1
         if value and clock in events.WALL_CLOCKS and flags & events.TFD_TIMER_ABSTIME:
             return cls(clock, time.time_ns() + value, interval, ticks, flags)
-        return cls(clock, value, interval, ticks)
+        return cls(clock, value and value + time.monotonic_ns() - saving.instant, interval, ticks)
 
     def describe(self, manifest: Manifest) -> str:
         left = self.value / abi.NS - (manifest.created if self.flags else 0)
