@@ -7,6 +7,7 @@ from contextlib import contextmanager, suppress
 
 QUIET, NORMAL, VERBOSE = -1, 0, 1
 _level = NORMAL
+_drawn = False
 
 
 def set_level(level: int) -> None:
@@ -18,8 +19,26 @@ def verbose() -> bool:
     return _level >= VERBOSE
 
 
+def quiet() -> bool:
+    return _level <= QUIET
+
+
+def draw(line: str) -> None:
+    """Shows a line on a terminal until the next, or until `erase` or any message."""
+    global _drawn
+    _drawn = bool(line)
+    with suppress(OSError):
+        os.write(2, f"\r{line}\033[K".encode())
+
+
+def erase() -> None:
+    if _drawn:
+        draw("")
+
+
 def error(*lines: str) -> None:
     """Always shown. A closed or full standard error must not take the job down."""
+    erase()
     with suppress(OSError):
         os.write(2, "".join(f"ckpt: {line}\n" for line in lines).encode(errors="backslashreplace"))
 

@@ -54,7 +54,8 @@ FAR_JUMP = (("50000058", "ldr x16, 1f"), ("00021fd6", "br x16; 1:"))
 
 NT_PRFPREG, NT_ARM_TLS, NT_ARM_SYSTEM_CALL, NT_ARM_SVE = 2, 0x401, 0x404, 0x405
 NT_ARM_PACA_KEYS, NT_ARM_PACG_KEYS, NT_ARM_TAGGED_ADDR_CTRL, NT_ARM_PAC_ENABLED_KEYS = 0x407, 0x408, 0x409, 0x40A
-NT_ARM_SSVE, NT_ARM_ZA = 0x40B, 0x40C
+NT_ARM_PAC_MASK, NT_ARM_SSVE, NT_ARM_ZA = 0x406, 0x40B, 0x40C
+SIGNATURE_BITS = 0x7F << 48  # of a signed pointer, with 48-bit addresses
 
 SVE_HEADER = struct.Struct("IIHHHH")  # size, max_size, vl, max_vl, flags, reserved
 SVE_REGISTERS_LIVE = 1
@@ -152,6 +153,11 @@ class Aarch64(Architecture):
         if NT_ARM_SSVE in kept:
             kept.pop(NT_ARM_SVE, None)
         return kept
+
+    def for_debugger(self, saved: Regsets, layout: Layout) -> Regsets:
+        # A debugger needs no keys, but cannot unwind until it knows which bits of a return address to strip.
+        sets = {note: data for note, data in saved.items() if note not in (NT_ARM_PACA_KEYS, NT_ARM_PACG_KEYS)}
+        return {**sets, NT_ARM_PAC_MASK: struct.pack("QQ", SIGNATURE_BITS, SIGNATURE_BITS)}
 
     def lost_in_call(self, regsets: Regsets) -> Regsets:
         return {note: regsets[note] for note in (NT_ARM_SVE, NT_ARM_SSVE) if note in regsets and is_live(regsets[note])}

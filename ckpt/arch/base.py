@@ -119,6 +119,10 @@ class Architecture(ABC):
         """The register sets, without what is at its initial value and need not exist on another processor."""
         return regsets
 
+    def for_debugger(self, saved: Regsets, layout: Layout) -> Regsets:
+        """The sets that follow a thread's registers in a core file."""
+        return saved
+
     def lost_in_call(self, regsets: Regsets) -> Regsets:
         """The sets that any system call, an injected one too, would spoil."""
         return {}

@@ -90,6 +90,8 @@ MXCSR_MASK = slice(28, 32)
 X87_AND_SSE, PKRU, TILE_DATA = 0b11, 9, 18
 COMPONENTS = {2: "avx", 3: "mpx", 4: "mpx", 5: "avx512f", 6: "avx512f", 7: "avx512f", 17: "amx", 18: "amx", 19: "apx"}
 ARCH_REQ_XCOMP_PERM = 0x1023
+# Intel's places for AVX, AVX-512 and PKRU. Before version 14, gdb reads a core of any maker's CPU so.
+DEBUGGER_LAYOUT = {2: (576, 256), 5: (1088, 64), 6: (1152, 512), 7: (1664, 1024), PKRU: (2688, 8)}
 
 V1 = frozenset({"sse", "sse2"})
 V2 = V1 | {"cx16", "lahf_lm", "popcnt", "pni", "ssse3", "sse4_1", "sse4_2"}
@@ -235,6 +237,15 @@ class X86(Architecture):
 
     def worth_saving(self, regsets: Regsets) -> Regsets:
         return {NT_X86_XSTATE: regsets[NT_X86_XSTATE]} if NT_X86_XSTATE in regsets else regsets
+
+    def for_debugger(self, saved: Regsets, layout: Layout) -> Regsets:
+        if NT_X86_XSTATE not in saved:
+            return saved
+        area, known = saved[NT_X86_XSTATE], {bit: DEBUGGER_LAYOUT[bit] for bit in layout if bit in DEBUGGER_LAYOUT}
+        blank = bytearray(area[:LEGACY_SIZE].ljust(max(map(sum, known.values()), default=HEADER_END), b"\0"))
+        struct.pack_into("Q", blank, SOFTWARE_BYTES, sum(1 << bit for bit in known) | X87_AND_SSE)  # XCR0
+        converted = convert_xsave(area, {bit: layout[bit] for bit in known}, bytes(blank), known)
+        return {NT_PRFPREG: area[:LEGACY_SIZE], NT_X86_XSTATE: converted}
 
     def convert(self, saved: Regsets, layout: Layout, fresh: Regsets) -> Regsets:
         area = saved.get(NT_X86_XSTATE) or saved[NT_PRFPREG]

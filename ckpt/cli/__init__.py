@@ -1,22 +1,27 @@
-"""The `ckpt` command. Each subcommand is a module here with `configure(parser)` and `execute(arguments)`."""
+"""The `ckpt` command. Each subcommand is a module with EXAMPLES, `configure(parser)` and `execute(arguments)`."""
 
 import argparse
 import importlib
 import os
 import sys
-from collections.abc import Sequence
 from typing import NoReturn
 
 from ckpt import __version__, log
-from ckpt.errors import EXIT_FAILED, CkptError, internal_error, reason
+from ckpt.errors import CkptError, internal_error, reason
 
 COMMANDS = {
     "run": "run a program, ready to be checkpointed",
     "checkpoint": "checkpoint a running job or process now",
     "restart": "resume a job from its image",
+    "ps": "list your supervised jobs",
     "info": "describe what an image holds",
     "verify": "check every chunk of an image",
     "flatten": "turn an incremental image and its layers into one file",
+    "core": "write an ELF core from an image, for gdb",
+    "doctor": "check this host, or whether a process can be checkpointed",
+    "header": "print ckpt.h, for checkpoints from inside a C program",
+    "completion": "print a completion script for a shell",
+    "help": "describe a command",
 }
 
 _EXAMPLES = """\
@@ -39,25 +44,31 @@ class Parser(argparse.ArgumentParser):
 
 def parser_for(name: str) -> Parser:
     module = importlib.import_module(f"{__name__}.{name}")
-    parser = Parser(f"ckpt {name}", COMMANDS[name].capitalize() + ".", getattr(module, "EXAMPLES", None))
+    summary = COMMANDS[name]
+    parser = Parser(f"ckpt {name}", f"{summary[0].upper()}{summary[1:]}.", module.EXAMPLES)
     module.configure(parser)
     parser.set_defaults(execute=module.execute)
     return parser
 
 
-def _dispatch(words: Sequence[str]) -> int:
+def main_parser() -> Parser:
+    listing = "".join(f"\n  {name:<12}{summary}" for name, summary in COMMANDS.items())
+    parser = Parser("ckpt", f"Checkpoint and restart Linux programs, without root.\n\ncommands:{listing}", _EXAMPLES)
+    parser.add_argument("--version", action="version", version=f"ckpt {__version__}")
+    parser.usage = "ckpt [--help] [--version] COMMAND [OPTIONS]"
+    return parser
+
+
+def _dispatch(words: list[str]) -> int:
     if words and words[0] in COMMANDS:
         arguments = parser_for(words[0]).parse_args(words[1:])
         log.set_level(getattr(arguments, "verbosity", log.NORMAL))
         status: int = arguments.execute(arguments)
         return status
-    listing = "".join(f"\n  {name:<12}{summary}" for name, summary in COMMANDS.items())
-    parser = Parser("ckpt", f"Checkpoint and restart Linux programs, without root.\n\ncommands:{listing}", _EXAMPLES)
-    parser.add_argument("--version", action="version", version=f"ckpt {__version__}")
-    parser.add_argument("command", choices=COMMANDS, metavar="COMMAND", help=argparse.SUPPRESS)
-    parser.usage = "ckpt [--help] [--version] COMMAND [OPTIONS]"
-    parser.parse_args(words[:1])
-    return EXIT_FAILED
+    main_parser().parse_known_args(words[:1])  # exits after --help or --version
+    from ckpt.cli.help import unknown
+
+    raise unknown(words)
 
 
 def _prefer_our_modules() -> None:
@@ -77,6 +88,7 @@ def main() -> int:
     except BrokenPipeError:
         os._exit(141)
     except KeyboardInterrupt:
+        log.erase()
         return 130
     except CkptError as error:
         failure = error

@@ -1,6 +1,7 @@
 """The options that several commands share."""
 
 import argparse
+import os
 from collections.abc import Callable
 from typing import TypeVar
 
@@ -110,3 +111,12 @@ def add_supervision(parser: argparse.ArgumentParser) -> None:
 
 def options_from(arguments: argparse.Namespace) -> Options:
     return Options(**{name: value for name, value in vars(arguments).items() if name in Options._fields})
+
+
+def progress(label: str) -> Callable[[int, int], None] | None:
+    """A progress bar, if someone is watching."""
+    if not os.isatty(2) or log.quiet() or log.verbose() or os.environ.get("TERM") == "dumb":
+        return None
+    from ckpt.cli.progress import Bar
+
+    return Bar(label)

@@ -21,5 +21,6 @@ def execute(arguments: argparse.Namespace) -> int:
     from ckpt.image.flatten import flatten
 
     output = arguments.output or arguments.path
-    log.say(f"wrote {show(output)}, {format_size(flatten(arguments.path, output))}")
+    size = flatten(arguments.path, output, flags.progress("flattening"))
+    log.say(f"wrote {show(output)}, {format_size(size)}")
     return 0

@@ -7,6 +7,7 @@ import shlex
 import sys
 from collections.abc import Iterable, Sequence
 
+from ckpt import log
 from ckpt.errors import show
 
 BOLD, RED, GREEN, YELLOW = 1, 31, 32, 33
@@ -18,6 +19,7 @@ def paint(text: str, style: int) -> str:
 
 
 def emit(lines: Iterable[str]) -> None:
+    log.erase()
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a name need not fit the locale
     print(*lines, sep="\n")

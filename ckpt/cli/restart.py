@@ -2,8 +2,10 @@
 
 import argparse
 import os
+import signal
 
 from ckpt.cli import flags
+from ckpt.errors import show
 from ckpt.supervisor.inherited import Inherited, exit_like
 
 EXAMPLES = """\
@@ -23,12 +25,15 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(arguments: argparse.Namespace) -> int:
+    path, options = os.fsencode(arguments.path), flags.options_from(arguments)
     inherited = Inherited()  # before the slow imports, so that an early signal waits for us
     from ckpt.supervisor import jobs
 
-    path, options = os.fsencode(arguments.path), flags.options_from(arguments)
     if not options.dry_run:
-        exit_like(jobs.restart(path, options, inherited))
-    changes = jobs.rehearse(path, options)
-    print(*changes, f"{arguments.path} can be restarted here", sep="\n")
+        exit_like(jobs.restart(path, options, inherited, flags.progress("restarting")))
+    from ckpt.cli.output import emit
+
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGINT])
+    changes = jobs.rehearse(path, options, flags.progress("checking"))
+    emit([*changes, f"{show(path)} can be restarted here"])
     return 0

@@ -31,4 +31,5 @@ def execute(arguments: argparse.Namespace) -> int:
     inherited = Inherited()  # before the slow imports, so that an early signal waits for us
     from ckpt.supervisor import jobs
 
-    exit_like(jobs.run([os.fsencode(word) for word in command], flags.options_from(arguments), inherited))
+    progress = flags.progress("restarting") if arguments.resume else None
+    exit_like(jobs.run([os.fsencode(word) for word in command], flags.options_from(arguments), inherited, progress))

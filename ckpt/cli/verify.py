@@ -3,6 +3,7 @@
 import argparse
 
 from ckpt.cli import flags
+from ckpt.cli.output import emit
 from ckpt.errors import show
 from ckpt.units import format_size
 
@@ -16,7 +17,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def execute(arguments: argparse.Namespace) -> int:
     from ckpt.image.reader import Image
 
-    with Image(arguments.path) as image:
+    with Image(arguments.path, flags.progress("verifying")) as image:
         image.verify()
-        print(f"{show(arguments.path)}: ok, {format_size(image.size)}")
+        emit([f"{show(arguments.path)}: ok, {format_size(image.size)}"])
     return 0

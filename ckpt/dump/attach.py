@@ -2,6 +2,7 @@
 
 import os
 import signal
+import time
 from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
 
@@ -34,6 +35,7 @@ def attaching(pid: int, settings: Settings) -> Iterator[Target]:
     with suppress(OSError):
         directory = os.readlink(b"/proc/%d/cwd" % pid)
     job = Job(xxh3_128_hexdigest(f"{procfs.boot_id()} {pid} {stat.started}".encode()), command, directory, settings, 1)
+    job.started = time.time() - stat.age
     libc.raise_descriptor_limit()
     before = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGCHLD, signal.SIGTSTP, *_INTERRUPTS])
     try:

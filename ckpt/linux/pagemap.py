@@ -58,7 +58,7 @@ def _scan(pagemap: int, span: Range, flags: int, wanted: int) -> list[tuple[int,
     return found
 
 
-def _by_ioctl(pagemap: int, areas: Sequence[Range]) -> Pages:
+def by_ioctl(pagemap: int, areas: Sequence[Range]) -> Pages:
     span = (areas[0][0], areas[-1][1])
     try:
         regions = _scan(pagemap, span, 0, _WATCHED | _WRITTEN | _GUARD)
@@ -96,7 +96,7 @@ def scan(pid: int, areas: Sequence[Range]) -> Pages:
         return Pages([], [], [])
     with libc.closing(os.open(f"/proc/{pid}/pagemap", os.O_RDONLY | os.O_CLOEXEC)) as pagemap:
         try:
-            return _by_ioctl(pagemap, areas)
+            return by_ioctl(pagemap, areas)
         except OSError as error:
             if error.errno not in (errno.ENOTTY, errno.EINVAL):
                 raise

@@ -2,12 +2,14 @@
 
 import os
 import re
+import time
 from typing import NamedTuple
 
 from ckpt.errors import show
 from ckpt.linux.abi import NS, PROT_EXEC, PROT_READ, PROT_WRITE
 
 DELETED = b" (deleted)"
+INIT_NAME = b"ckpt"  # of the first process in a restart's pid namespace; ckpt.h knows it too
 
 
 def read(path: str | bytes) -> bytes:
@@ -76,6 +78,11 @@ class Stat:
         self.exit_signal, self.cpu, self.policy, self.exit_status = (int(fields[at]) for at in (38, 39, 41, 52))
         self._fields = fields
 
+    @property
+    def age(self) -> float:
+        """In seconds."""
+        return time.clock_gettime(time.CLOCK_BOOTTIME) - self.started / os.sysconf("SC_CLK_TCK")
+
     def boundaries(self, brk: int) -> list[int]:
         """Code, data, heap, stack, arguments and environment, in the order of struct prctl_mm_map."""
         before, after = (26, 27, 45, 46, 47), (28, 48, 49, 50, 51)
@@ -95,6 +102,18 @@ def name(pid: int) -> str:
         return f"pid {pid} ({show(Stat(pid).name)})"
     except OSError:
         return f"pid {pid}"
+
+
+def may_be_supervised() -> bool:
+    """False if the caller is surely not under ckpt. A restart's pid namespace hides the tracer."""
+
+    def is_traced() -> bool:
+        return bool(Fields(read("/proc/thread-self/status")).number("TracerPid"))
+
+    try:  # the second look is for a restart that came between the other two
+        return is_traced() or read("/proc/1/comm").rstrip() == INIT_NAME or is_traced()
+    except OSError:
+        return True
 
 
 def threads(pid: int) -> list[int]:

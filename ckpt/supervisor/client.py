@@ -1,6 +1,7 @@
 """Asking for a checkpoint from outside: through the job's supervisor if it has one, else by attaching."""
 
 import os
+import socket
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -28,18 +29,33 @@ class Saved(NamedTuple):
 def checkpoint(
     pid: int, options: Options, *, exit: bool = False, progress: Callable[[int, int], None] | None = None
 ) -> Saved:
-    connection = control.find(pid)
-    if connection is None:
-        return _attach(procfs.status(pid).number("Tgid"), options, exit, progress)
-    if options.track or any(
-        each is not None for each in (options.keep, options.file_limit, options.compress, options.code)
-    ):
-        connection.close()
-        raise CkptError(f"pid {pid} runs under ckpt, which takes what to save from the options of `run` or `restart`")
-    request = {"command": "checkpoint", "exit": exit, "image": options.image and os.path.abspath(options.image)}
-    for message in control.ask(connection, request):
-        if progress and "progress" in message:
-            progress(*message["progress"])
+    """Attaching takes over the caller's children; ckpt.checkpoint does it in a process of its own."""
+    if connection := control.find(pid):
+        return request(connection, options, exit=exit, progress=progress)
+    return _attach(procfs.status(pid).number("Tgid"), options, exit, progress)
+
+
+def check_supervised(options: Options) -> None:
+    """Refuses the options that only an attached checkpoint can follow."""
+    saving = (options.keep, options.file_limit, options.compress, options.code)
+    if options.track or any(each is not None for each in saving):
+        raise CkptError("the job runs under ckpt, which takes what to save from the options of `run` or `restart`")
+
+
+def request(
+    connection: socket.socket,
+    options: Options,
+    *,
+    exit: bool = False,
+    progress: Callable[[int, int], None] | None = None,
+) -> Saved:
+    """Asks a supervisor, and closes the connection."""
+    asking = {"command": "checkpoint", "exit": exit, "image": options.image and os.path.abspath(options.image)}
+    with connection:
+        check_supervised(options)
+        for message in control.ask(connection, asking):
+            if progress and "progress" in message:
+                progress(*message["progress"])
     return Saved(*(message[field] for field in Saved._fields))
 
 

@@ -70,9 +70,10 @@ def accept(listener: socket.socket) -> socket.socket | None:
     return None
 
 
-def connect(pid: int) -> socket.socket | None:
+def connect(pid: int, timeout: float | None = None) -> socket.socket | None:
     """A connection to the supervisor with this pid, if it is one."""
     connection = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+    connection.settimeout(timeout)
     with suppress(OSError):
         connection.connect(_address(pid))
         if _peer(connection)[0] == pid:  # anyone can bind any abstract name

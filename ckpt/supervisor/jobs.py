@@ -49,7 +49,7 @@ def run(command: Sequence[bytes], options: Options, inherited: Inherited, progre
     if options.resume and (supervisor := _resume(command, held, around, inherited, progress)):
         return supervisor.run()
     tracer = Tracer()
-    job = Job(os.urandom(16).hex(), list(command), os.getcwdb(), settings)
+    job = Job(os.urandom(16).hex(), list(command), os.getcwdb(), settings, started=time.time())
     root = launch.start(command, environment, inherited, tracer)
     inherited.close_extra()
     around.events.write("start", pid=root, image=os.fsdecode(held.store.path))
@@ -162,6 +162,7 @@ def _restore(image: Image, held: Claim, around: Surroundings, inherited: Inherit
         job, restored.root, restored.outside, restored.streams, restored.init, restored.outer_group, manifest
     )
     supervisor = Supervisor(around, tracer, held, started)
+    log.erase()
     around.console.hand_over(manifest.terminal, restored.foreground)
     for thread in restored.threads:
         tracer.go(thread)

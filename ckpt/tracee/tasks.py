@@ -47,6 +47,7 @@ class Thread:
         self.newborn = False
         self.held = False  # in a stop that we have not ended
         self.kept = False  # to stay held until its request is answered
+        self.holds = 0  # its share of the process's
         self.at_call_stop = False
         self.stopped_by = 0  # the signal of the group stop that it is in
         self.context: Context | None = None  # while held

@@ -1,0 +1,152 @@
+"""Running, checkpointing and restarting jobs from Python.
+
+A supervisor takes over its process, and a tracer its process's children, so both are started as commands.
+"""
+
+import json
+import os
+import subprocess
+import sys
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from typing import IO, Any
+
+from ckpt import program
+from ckpt.errors import CkptError
+from ckpt.image.pool import Progress
+from ckpt.options import Options
+from ckpt.program import Path
+from ckpt.supervisor import client, control
+from ckpt.supervisor.client import Saved
+
+Stream = int | IO[Any] | None
+
+_DEFAULTS = Options()
+_HOME = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
+# Not `-m ckpt`, which would search the job's directory for modules.
+_MAIN = f"import sys; sys.path[:] = *filter(None, sys.path), {_HOME!r}; del sys.argv[0]; import ckpt.__main__"
+
+
+class Job:
+    """A `ckpt run` or `ckpt restart`. `process` has its pipes. Leaving a `with` block kills it if it still runs."""
+
+    def __init__(self, process: "subprocess.Popen[bytes]") -> None:
+        self.process = process
+
+    @property
+    def pid(self) -> int:
+        """The supervisor's. Signals sent there reach the program."""
+        return self.process.pid
+
+    def checkpoint(self, image: Path | None = None, *, exit: bool = False) -> Saved:
+        """Returns once the image is durable. With `exit`, the job then ends with status 85."""
+        connection = control.connect(self.pid) if self.process.poll() is None else None
+        if connection is None:
+            raise CkptError("the job has ended")
+        return client.request(connection, Options(image=None if image is None else os.fsdecode(image)), exit=exit)
+
+    def wait(self, timeout: float | None = None) -> int:
+        """The exit status, negative for death by a signal. Raises subprocess.TimeoutExpired."""
+        return self.process.wait(timeout)
+
+    def kill(self) -> None:
+        """Kills the supervisor, and with it every process of the job."""
+        self.process.kill()
+        self.process.wait()
+
+    def __enter__(self) -> "Job":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        with suppress(BrokenPipeError), self.process:
+            self.kill()
+
+
+def run(
+    command: Sequence[Path],
+    options: Options = _DEFAULTS,
+    *,
+    cwd: Path | None = None,
+    env: Mapping[str, str] | None = None,
+    stdin: Stream = None,
+    stdout: Stream = None,
+    stderr: Stream = None,
+) -> Job:
+    """Starts `ckpt run`, and returns once the job runs or has ended. The keywords are those of subprocess.Popen."""
+    if isinstance(command, str | bytes) or not command:
+        raise ValueError("the command must be a list of words, with the program first")
+    words = _command("run", options, *command)
+    return _started(subprocess.Popen(words, cwd=cwd, env=env, stdin=stdin, stdout=stdout, stderr=stderr))
+
+
+def restart(
+    image: Path,
+    options: Options = _DEFAULTS,
+    *,
+    cwd: Path | None = None,
+    stdin: Stream = None,
+    stdout: Stream = None,
+    stderr: Stream = None,
+) -> Job:
+    """Starts `ckpt restart`, and returns once the job runs or has ended. After a refusal its status is 125."""
+    words = _command("restart", options, image)
+    return _started(subprocess.Popen(words, cwd=cwd, stdin=stdin, stdout=stdout, stderr=stderr))
+
+
+def checkpoint(
+    pid: int, options: Options = _DEFAULTS, *, exit: bool = False, progress: Progress | None = None
+) -> Saved:
+    """Does what `ckpt checkpoint` does. `progress` is told of a supervised job's. Raises CkptError."""
+    if pid == os.getpid() or program.is_own_job(pid):
+        raise CkptError(f"pid {pid} is the caller or its job", "use `ckpt run` and ckpt.checkpoint_now()")
+    if connection := control.find(pid):
+        return client.request(connection, options, exit=exit, progress=progress)
+    words = _command("checkpoint", options, str(pid), flags=["--json", "--quiet", *["--exit"] * exit])
+    done = subprocess.run(words, stdin=subprocess.DEVNULL, capture_output=True, text=True, errors="replace")
+    if done.returncode or not done.stdout:
+        lines = [line.removeprefix("ckpt: ") for line in done.stderr.splitlines()]
+        raise CkptError("\n".join(lines) or f"`ckpt checkpoint` ended with status {done.returncode} and no answer")
+    return Saved(**json.loads(done.stdout))
+
+
+def _command(name: str, options: Options, *operands: Path, flags: Sequence[str] = ()) -> list[Path]:
+    return [sys.executable, "-c", _MAIN, "ckpt", name, *flags, *_flags(options), "--", *operands]
+
+
+def _flags(options: Options) -> Iterator[str]:
+    for name, value in options._asdict().items():
+        flag = "--" + name.replace("_", "-")
+        if name == "code":
+            yield from ["--no-code"] * (value is False)
+        elif name == "maps":
+            yield from (f"--map={old}={new}" for old, new in value)
+        elif name in ("track", "exit_on"):
+            yield from (f"{flag}={_word(each)}" for each in ([value] if isinstance(value, str) else value))
+        elif value is True:
+            yield flag
+        elif name == "interval" and value == 0:
+            yield f"{flag}=off"
+        elif value is not None and value is not False:
+            yield f"{flag}={_word(value)}"
+
+
+def _word(value: float | Path) -> str:
+    if isinstance(value, int):  # which a member of signal.Signals is
+        return str(int(value))
+    return f"{value:f}" if isinstance(value, float) else os.fsdecode(value)
+
+
+def _started(process: "subprocess.Popen[bytes]") -> Job:
+    job = Job(process)
+    try:
+        while process.poll() is None:
+            if connection := control.connect(process.pid):
+                with suppress(CkptError):  # it answers when the job runs, unless it ends first
+                    next(control.ask(connection, {"command": "status"}))
+                    break
+            time.sleep(0.005)
+    except BaseException:
+        job.kill()
+        raise
+    return job
