@@ -47,7 +47,7 @@ class _HugePages:
     def provide(self, remote: Remote, wanted: Sequence[Range]) -> None:
         if not self._usable or not wanted:
             return
-        calls = []
+        calls: list[Syscall] = []
         for start, end in wanted:
             calls += (
                 Syscall("madvise", at, abi.PAGE, abi.MADV_POPULATE_WRITE, check=False)

@@ -142,14 +142,15 @@ def test_xz_on_a_file(job):
     assert output.read_bytes() == expected
 
 
-def test_sort_with_temporary_files(job):
+@pytest.mark.parametrize("sort", ["sort -T scratch", "TMPDIR=$PWD/scratch sort"])
+def test_sort_with_temporary_files(job, sort):
     # The crash comes after sort has merged and deleted the files that it had closed at the checkpoint.
     def prepare():
         job.call("mkdir", "scratch")
         job.write("input", text(60000))
 
-    script = "(cat input; $GATE ready go; rev input) | sort -S 300K -T scratch; $GATE overran end; ls scratch"
-    compare_script(job, script, prepare=prepare, options=["--track", "scratch"])
+    script = f"(cat input; $GATE ready go; rev input) | {sort} -S 300K; $GATE overran end; ls scratch"
+    compare_script(job, script, prepare=prepare)
 
 
 @pytest.mark.parametrize(

@@ -177,7 +177,7 @@ class Checkpoint:
             work.append(pages.sources(subject.remote.memory, pin=True, within=within))
         self._writer.store(source for sources in work for source in sources)
 
-    def write(self) -> Outcome:
+    def write(self, before_commit: Callable[[], None] = lambda: None) -> Outcome:
         """Returns once the image is durable."""
         manifest, writer = self._manifest, self._writer
         with self._explained():
@@ -193,6 +193,7 @@ class Checkpoint:
                 manifest.neighbours = survey.neighbours(manifest.job.directory, self.store)
                 writer.finish(manifest)
             report.log_details(manifest)
+            before_commit()
             self.store.commit(self._file, self._temporary, self._settings.keep)
         self._history.learn(manifest)
         if self._incremental:

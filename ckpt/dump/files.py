@@ -5,7 +5,7 @@ import os
 import re
 import stat
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import ExitStack, suppress
 
 from ckpt.descriptors.base import OpenFile
@@ -165,6 +165,14 @@ class FileTable:
             self._indices[area.device, area.inode] = len(self.entries)
         self.entries.append(Entry(File(name.removesuffix(procfs.DELETED), "memory", 0, 0o700), b"", None))
         return len(self.entries) - 1
+
+    def add_scratch(self, paths: Iterable[bytes], room: int) -> None:
+        """Closed temporary files. Past `room` bytes in all they count as inputs, which do not lengthen the pause."""
+        for path in paths:
+            with suppress(FileNotFoundError):
+                status = os.lstat(path)
+                room -= status.st_size
+                self.entries[self._add(path, "output" if room >= 0 else "input", path, status)].written_in_place = True
 
     def track(self, path: bytes, is_ours: Callable[[bytes], bool]) -> None:
         """Adds what lies under `path`. A file that the job is reading or running stays an input."""

@@ -9,7 +9,7 @@ from contextlib import ExitStack, suppress
 from typing import NamedTuple
 
 from ckpt.arch import NATIVE
-from ckpt.dump import mappings, obstacles, pending, state
+from ckpt.dump import mappings, obstacles, pending, scratch, state
 from ckpt.dump.files import FileTable
 from ckpt.dump.subject import Subject, begin_record
 from ckpt.dump.table import Table
@@ -22,6 +22,7 @@ from ckpt.tracee.tasks import Process
 from ckpt.tracee.tracer import Tracer
 
 _NEIGHBOURS = 32
+_CLOCK_TICK = 0.02  # by which a file's time may lag
 
 
 class Target(NamedTuple):
@@ -80,8 +81,7 @@ class Survey:
         self._check_family(outside)
         if self._obstacles:
             raise Obstacles(self._obstacles)
-        for path in target.job.settings.track:
-            self.files.track(path, lambda path: store.owns(path) or path in target.own_files)
+        self._add_closed_files(store)
         self.manifest = records.Manifest(
             *(target.job, this_host(), time.time(), store.path, []),
             original=(target.root, procfs.Stat(target.root).started),
@@ -144,6 +144,23 @@ class Survey:
             mappings.save(subject, table)
         self._obstacles += table.obstacles
         return table
+
+    def _add_closed_files(self, store: Store) -> None:
+        job = self._target.job
+
+        def is_ours(path: bytes) -> bool:
+            return store.owns(path) or path in self._target.own_files
+
+        for path in job.settings.track:
+            self.files.track(path, is_ours)
+        known = {entry.record.path for entry in self.files.entries}
+        given = b" ".join(job.command)  # a file that the job was told of is not one that it made
+
+        def is_known(path: bytes) -> bool:
+            return path in known or is_ours(path) or os.path.basename(path) in given
+
+        found = scratch.find(self.subjects, job.started - _CLOCK_TICK, is_known)
+        self.files.add_scratch(found, job.settings.file_limit)
 
     def _note_stops_and_terminals(self, table: Table, outside: records.Outside) -> None:
         by_pid = {subject.record.pid: subject for subject in self.subjects}

@@ -209,6 +209,7 @@ class Job(Struct):
     directory: bytes
     settings: Settings
     checkpoints: int = 0
+    started: float = 0.0
 
 
 class Host(Struct):

@@ -14,6 +14,8 @@ from ckpt.image.reader import Image
 from ckpt.image.store import Store
 from ckpt.linux import abi
 
+_ARRAY_TASKS = (b"SLURM_ARRAY_TASK_ID", b"PBS_ARRAY_INDEX", b"SGE_TASK_ID")
+
 
 class Claim:
     """A job's hold on an image path. It is a socket name, so it leaves no file and ends with the process.
@@ -60,8 +62,8 @@ class Claim:
 
 
 def default_path(program: bytes) -> bytes:
-    task = os.environb.get(b"SLURM_ARRAY_TASK_ID", b"")
-    return (os.path.basename(program) or b"job") + (b".task" + task if task.isdigit() else b"") + b".ckpt"
+    task = next((value for name in _ARRAY_TASKS if (value := os.environb.get(name, b"")).isdigit()), b"")
+    return (os.path.basename(program) or b"job") + (b".task" + task if task else b"") + b".ckpt"
 
 
 def command_in(path: bytes) -> list[bytes] | None:

@@ -37,9 +37,8 @@ def slurm_time_left() -> float | None:
 
 class Deadline:
     def __init__(self, limit: float, *, from_start: bool) -> None:
-        age = time.clock_gettime(time.CLOCK_BOOTTIME) - procfs.Stat(os.getpid()).started / os.sysconf("SC_CLK_TCK")
         self._limit = limit
-        self._end = time.monotonic() + limit - (max(age, 0) if from_start else 0)
+        self._end = time.monotonic() + limit - (max(procfs.Stat(os.getpid()).age, 0) if from_start else 0)
         self._speed = _UNMEASURED_SPEED
 
     def note(self, size: int, seconds: float) -> None:

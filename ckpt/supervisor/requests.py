@@ -6,6 +6,7 @@ import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from typing import TYPE_CHECKING
 
 from ckpt import protocol
@@ -104,7 +105,7 @@ class Attempt:
     def _write(self) -> None:
         def write() -> None:
             if self.result is None and self._checkpoint:
-                self.result = self._checkpoint.write()
+                self.result = self._checkpoint.write(partial(self.claim.check, self._checkpoint.target.job.id))
 
         self._guarded(write)
         os.eventfd_write(self._done, 1)

@@ -1,0 +1,85 @@
+"""Finding the temporary files that a job has written and closed, and means to read again.
+
+`sort`, compilers and shell scripts do this, and delete the files soon after. Nothing links a closed file to a
+process, but its random name does: if that stands in the job's memory, the file is the job's.
+"""
+
+import itertools
+import os
+import re
+import stat
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import suppress
+
+from ckpt import ranges
+from ckpt.dump.mappings import is_anonymous
+from ckpt.dump.subject import Subject
+from ckpt.image.pool import CHUNK, aligned_buffer
+from ckpt.linux import pagemap, procfs
+from ckpt.ranges import Range
+
+_MKSTEMP_NAME = rb"(?s).*\w{6}(\.\w+)*"
+_MKSTEMP_MODE = stat.S_IFREG | 0o600
+_MOST_ENTRIES = 4096  # of one directory
+_MOST_ARGUMENTS = 32
+_MOST_MEMORY = 32 << 20  # of one process: names are small allocations, and so lie in the smaller mappings
+_PREFIX = 3
+
+
+def find(subjects: Sequence[Subject], since: float, is_known: Callable[[bytes], bool]) -> Iterator[bytes]:
+    """The real paths of the job's temporary files, written after `since`, that are not yet known."""
+    listings: dict[bytes, dict[bytes, bytes]] = {}
+    for subject in subjects:
+        candidates: dict[bytes, bytes] = {}
+        for directory in _directories(subject):
+            if directory not in listings:
+                listings[directory] = {
+                    name: path for name, path in _fresh_files(directory, since) if not is_known(path)
+                }
+            candidates.update(listings[directory])
+        for name in _mentioned(subject, candidates) if candidates else ():
+            yield listings[os.path.dirname(candidates[name])].pop(name)
+
+
+def _directories(subject: Subject) -> set[bytes]:
+    """Its temporary directory, and any that its arguments name, as in `-T DIR`, `-TDIR` or `--tmpdir=DIR`."""
+    record = subject.record
+    assert record.directory
+    environment = dict(entry.partition(b"=")[::2] for entry in procfs.strings(subject.pid, "environ"))
+    words = [environment.get(b"TMPDIR") or b"/tmp"]
+    for word in record.command[1:_MOST_ARGUMENTS]:
+        words.append(word.partition(b"=")[2] if word.startswith(b"--") else word[2:] if word.startswith(b"-") else word)
+    paths = (os.path.join(record.directory.path, word) for word in words if word)
+    return {os.path.realpath(path) for path in paths if os.path.isdir(path)}
+
+
+def _fresh_files(directory: bytes, since: float) -> Iterator[tuple[bytes, bytes]]:
+    with suppress(OSError), os.scandir(directory) as listing:
+        for entry in itertools.islice(listing, _MOST_ENTRIES if os.stat(directory).st_mtime >= since else 0):
+            with suppress(OSError):
+                if entry.is_file(follow_symlinks=False) and re.fullmatch(_MKSTEMP_NAME, entry.name):
+                    status = entry.stat()
+                    if (status.st_mode, status.st_uid) == (_MKSTEMP_MODE, os.geteuid()) and status.st_mtime >= since:
+                        yield entry.name, entry.path
+
+
+def _mentioned(subject: Subject, names: Collection[bytes]) -> set[bytes]:
+    """Those of the names that stand at the end of a path in the process's memory."""
+    lengths = {len(name) for name in names}
+    prefixes = {b"/" + name[:_PREFIX] for name in names}
+    buffer, found, tail = aligned_buffer(CHUNK), set(), b""
+    for batch in ranges.batches(_searched(subject), CHUNK):
+        subject.remote.memory.gather(batch, buffer)
+        data = tail + buffer[: ranges.total(batch)]
+        tail = data[-max(lengths) :]
+        for prefix in prefixes:
+            at = 0
+            while at := data.find(prefix, at) + 1:
+                found.update(name for length in lengths if (name := data[at : at + length]) in names)
+    return found
+
+
+def _searched(subject: Subject) -> list[Range]:
+    areas = sorted((a for a in subject.areas if is_anonymous(a)), key=lambda a: (a.name != b"[heap]", a.end - a.start))
+    pages = (run for area in areas for run in pagemap.scan(subject.pid, [(area.start, area.end)]).own)
+    return next(ranges.batches(pages, _MOST_MEMORY), [])
