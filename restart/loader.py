@@ -108,6 +108,7 @@ class Loader:
             tree.end_zombies()
             tree.stop_the_stopped()
         with log.phase("descriptors"):
+            table.prepare()
             for process, remote in tree.live():
                 table.install(process, remote, cradle)
             table.finish()
@@ -121,6 +122,7 @@ class Loader:
         faults.point("restart-memory")
         filling.fill(self._image, tree.live())
         for process, remote in tree.live():
+            host.fit_save_areas(process, remote.memory, self._manifest)
             memory.protect(process, remote)
 
     def _restore_state(self, tree: Tree, cradle: Cradle) -> None:

@@ -4,8 +4,8 @@ import fcntl
 import itertools
 import os
 from collections import Counter
-from collections.abc import Callable
-from contextlib import ExitStack, suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from typing import TYPE_CHECKING
 
 from ckpt import descriptors
@@ -58,6 +58,24 @@ class Table(Restoring):
         unwanted = {index for index, count in self._wanted_files.items() if not count}
         unwanted -= {mapping.file for process in self.manifest.processes for mapping in process.mappings}
         return set(range(len(self.manifest.files))) - unwanted
+
+    def prepare(self) -> None:
+        for index, state in enumerate(self.states):
+            try:
+                state.prepare(self)
+            except OSError as error:
+                raise self._failure(index, error) from None
+
+    @contextmanager
+    def lend(self, seen: int, ours: Sequence[int]) -> Iterator[tuple[Remote | None, Sequence[int]]]:
+        record, cradle = self.tree.records.get(seen), self.tree.cradle
+        if not record or not record.threads:
+            yield None, ()
+            return
+        remote, numbers = self.tree.remotes[seen], range(cradle.first_free, cradle.first_free + len(ours))
+        remote.run([cradle.send(ours)] if ours else [])
+        yield remote, numbers
+        remote.run([Syscall("close", number) for number in numbers])
 
     def install(self, process: Process, remote: Remote, cradle: Cradle) -> None:
         """Descriptors arrive at the lowest free numbers, never above their own, so each batch moves up from the top."""

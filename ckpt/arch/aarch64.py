@@ -26,6 +26,7 @@ CALLS = {
     "semtimedop": 192, "sendmmsg": 269, "sendmsg": 211, "sendto": 206, "set_robust_list": 99, "set_tid_address": 96,
     "setgroups": 159, "setresgid": 149, "setresuid": 147,
     "setitimer": 103, "setpgid": 154, "setpriority": 140, "setsid": 157, "setsockopt": 208, "shmat": 196, "shmctl": 195,
+    "socketpair": 199,
     "shmget": 194, "sigaltstack": 132, "signalfd4": 74, "socket": 198, "tgkill": 131, "timer_create": 107,
     "timer_delete": 111, "timer_gettime": 108, "timer_settime": 110, "tkill": 130, "umask": 166, "unshare": 97,
     "userfaultfd": 282, "wait4": 260, "waitid": 95, "write": 64, "writev": 66, "pipe2": 59, "shmdt": 197,
@@ -58,7 +59,8 @@ NT_ARM_PAC_MASK, NT_ARM_SSVE, NT_ARM_ZA = 0x406, 0x40B, 0x40C
 SIGNATURE_BITS = 0x7F << 48  # of a signed pointer, with 48-bit addresses
 
 SVE_HEADER = struct.Struct("IIHHHH")  # size, max_size, vl, max_vl, flags, reserved
-SVE_REGISTERS_LIVE = 1
+SVE_REGISTERS_LIVE, SHORTEST_VECTOR = 1, 16
+NO_KEYS = bytes(8)
 BRANCH_TYPE = 0b11 << 10
 FPSIMD_MAGIC, FPSIMD_SIZE = 0x46508001, 528
 SIGINFO_SIZE, SIGSET_ROOM, RESERVED_SIZE = 128, 128, 4096
@@ -66,6 +68,8 @@ INVALID_STACK_FLAGS = 0x7FF0  # rt_sigreturn ignores the EINVAL, and so leaves t
 
 V8_0 = frozenset({"fp", "asimd"})
 V8_2 = V8_0 | {"atomics", "asimdrdm", "crc32"}
+AT_HWCAP, AT_MORE_HWCAPS = 16, (26, 29, 30)
+HWCAP_BITS = {"fp": 0, "asimd": 1, "crc32": 7, "atomics": 8, "asimdrdm": 12}
 NOT_FEATURES = {"evtstrm", "cpuid", "ssbs", "dit", "bti", "dgh", "ecv", "afp", "rpres"}
 
 
@@ -165,6 +169,8 @@ class Aarch64(Architecture):
     def convert(self, saved: Regsets, layout: Layout, fresh: Regsets) -> Regsets:
         sets = {note: saved[note] for note in self.regsets if note in saved and note in fresh}
         sets[NT_ARM_TLS] = sets[NT_ARM_TLS][: len(fresh[NT_ARM_TLS])]
+        if NT_ARM_PAC_ENABLED_KEYS in fresh:  # the return addresses that a CPU without it left are not signed
+            sets.setdefault(NT_ARM_PAC_ENABLED_KEYS, NO_KEYS)
         for note in (NT_ARM_SVE, NT_ARM_SSVE):
             if note in saved and (
                 note not in fresh or vector_length(saved[note]) > SVE_HEADER.unpack_from(fresh[note])[3]
@@ -175,13 +181,19 @@ class Aarch64(Architecture):
                 sets.pop(note, None)
         return sets
 
+    def baseline_capabilities(self, level: str) -> dict[int, int]:
+        return {AT_HWCAP: sum(1 << HWCAP_BITS[flag] for flag in self.levels[level]), **dict.fromkeys(AT_MORE_HWCAPS, 0)}
+
+    def baseline_regsets(self, fresh: Regsets) -> Regsets:
+        sets = {NT_ARM_PAC_ENABLED_KEYS: NO_KEYS} if NT_ARM_PAC_ENABLED_KEYS in fresh else {}
+        if NT_ARM_SVE in fresh:  # a length that every other CPU with SVE has too
+            size, most, _, *rest = SVE_HEADER.unpack_from(fresh[NT_ARM_SVE])
+            header = SVE_HEADER.pack(size, most, SHORTEST_VECTOR, *rest)
+            sets[NT_ARM_SVE] = header + fresh[NT_ARM_SVE][SVE_HEADER.size :]
+        return sets
+
     def baseline_environment(self, level: str, environment: Mapping[str, str]) -> dict[str, str]:
-        tunables = (environment.get("GLIBC_TUNABLES"), "glibc.cpu.name=generic")
-        return {
-            "GLIBC_TUNABLES": ":".join(filter(None, tunables)),
-            "OPENBLAS_CORETYPE": "ARMV8",
-            "NPY_DISABLE_CPU_FEATURES": "ASIMDHP ASIMDDP ASIMDFHM SVE",
-        }
+        return {"OPENBLAS_CORETYPE": "ARMV8"}  # it goes by the model, which sysfs gives away
 
 
 ARCHITECTURE = Aarch64()

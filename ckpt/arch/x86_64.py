@@ -1,11 +1,12 @@
 """x86-64."""
 
 import functools
+import re
 import struct
 from collections.abc import Callable, Mapping
 
 from ckpt.arch.base import WORD, Architecture, Interruption, Layout, Registers, Regsets, assemble, signed
-from ckpt.errors import CkptError
+from ckpt.errors import CkptError, Disturbed
 
 # fmt: off
 CALLS = {
@@ -27,6 +28,7 @@ CALLS = {
     "sched_setscheduler": 144, "seccomp": 317, "semop": 65, "semtimedop": 220, "sendmmsg": 307, "sendmsg": 46,
     "sendto": 44, "set_robust_list": 273, "set_tid_address": 218, "setgroups": 116, "setresgid": 119, "setresuid": 117,
     "setitimer": 38, "setpgid": 109, "setpriority": 141,
+    "socketpair": 53,
     "setsid": 112, "setsockopt": 54, "shmat": 30, "shmctl": 31, "shmget": 29, "sigaltstack": 131, "signalfd4": 289,
     "socket": 41, "tgkill": 234, "timer_create": 222, "timer_delete": 226, "timer_gettime": 224, "timer_settime": 223,
     "tkill": 200, "umask": 95, "unshare": 272, "userfaultfd": 323, "vfork": 58, "wait4": 61, "waitid": 247, "write": 1,
@@ -89,7 +91,11 @@ LEGACY_SIZE, SOFTWARE_BYTES, HEADER_END = 512, 464, 576
 MXCSR_MASK = slice(28, 32)
 X87_AND_SSE, PKRU, TILE_DATA = 0b11, 9, 18
 COMPONENTS = {2: "avx", 3: "mpx", 4: "mpx", 5: "avx512f", 6: "avx512f", 7: "avx512f", 17: "amx", 18: "amx", 19: "apx"}
-ARCH_REQ_XCOMP_PERM = 0x1023
+ARCH_GET_XCOMP_PERM, ARCH_REQ_XCOMP_PERM = 0x1022, 0x1023
+
+# How glibc's trampolines begin: and $-64, %rsp; sub SIZE(%rip), %rsp; ...; mov $COMPONENTS, %eax; xor %edx, %edx
+TRAMPOLINE = rb"(?s)\x48\x83\xe4\xc0\x48\x2b\x25(....).{0,128}?\xb8(....)\x31\xd2"
+TRAMPOLINE_OVERHEAD = 128  # for its integer registers
 # Intel's places for AVX, AVX-512 and PKRU. Before version 14, gdb reads a core of any maker's CPU so.
 DEBUGGER_LAYOUT = {2: (576, 256), 5: (1088, 64), 6: (1152, 512), 7: (1664, 1024), PKRU: (2688, 8)}
 
@@ -100,9 +106,9 @@ V4 = V3 | {"avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl"}
 OTHER_FEATURES = {"adx", "aes", "apx", "gfni", "pclmulqdq", "rtm", "sha_ni", "vaes", "vpclmulqdq", "xsavec", "fma4"}
 
 # By level, what lies above it: for glibc's tunable, and in the names of old and new NumPy.
-ABOVE_V4 = ("RTM XSAVEC XSAVE", "AVX512_CLX AVX512_CNL AVX512_ICL AVX512_SPR")
+ABOVE_V4 = ("RTM XSAVEC", "AVX512_CLX AVX512_CNL AVX512_ICL AVX512_SPR")
 ABOVE_V3 = ("AVX512F AVX512CD AVX512BW AVX512DQ AVX512VL", "AVX512F AVX512CD AVX512_SKX X86_V4")
-ABOVE_V2 = ("AVX AVX2 BMI1 BMI2 FMA FMA4 LZCNT MOVBE AVX_Fast_Unaligned_Load", "AVX F16C FMA3 AVX2 X86_V3")
+ABOVE_V2 = ("XSAVE AVX AVX2 BMI1 BMI2 FMA FMA4 LZCNT MOVBE AVX_Fast_Unaligned_Load", "AVX F16C FMA3 AVX2 X86_V3")
 ABOVE_V1 = ("SSSE3 SSE4_1 SSE4_2 POPCNT", "")
 SWITCHES = {  # what to mask, then OpenBLAS's, MKL's and oneDNN's names for the level
     "x86-64-v4": ((ABOVE_V4,), "SkylakeX", "AVX512", "AVX512_CORE"),
@@ -160,6 +166,16 @@ def convert_xsave(area: bytes, theirs: Layout, fresh: bytes, ours: Layout) -> by
     return bytes(converted)
 
 
+def save_area_sizes(code: bytes, layout: Layout) -> dict[int, int]:
+    sizes: dict[int, int] = {}
+    for found in re.finditer(TRAMPOLINE, code):
+        variable = found.end(1) + int.from_bytes(found[1], "little", signed=True)
+        components = int.from_bytes(found[2], "little")
+        end = max([HEADER_END, *(offset + size for bit, (offset, size) in layout.items() if components >> bit & 1)])
+        sizes[variable] = max(sizes.get(variable, 0), (end + TRAMPOLINE_OVERHEAD + 63) & -64)
+    return sizes
+
+
 class X86(Architecture):
     name = "x86_64"
     elf_machine = 62
@@ -172,6 +188,7 @@ class X86(Architecture):
     red_zone = 128
     clone_child_tid = 3
     regsets = (NT_PRFPREG, NT_X86_XSTATE)
+    permissions_query = ("arch_prctl", ARCH_GET_XCOMP_PERM)
     epoll_event = "=IQ"
     stub = assemble(STUB)
     trap_offset = stub.index(b"\xcc") + 1
@@ -236,6 +253,8 @@ class X86(Architecture):
         return xsave_layout()
 
     def worth_saving(self, regsets: Regsets) -> Regsets:
+        if in_use(regsets.get(NT_X86_XSTATE, b"")) >> TILE_DATA & 1:  # ptrace loads tiles only over other tiles
+            raise Disturbed("a thread is in the middle of a computation in AMX tiles", "try again, or run with --cpu")
         return {NT_X86_XSTATE: regsets[NT_X86_XSTATE]} if NT_X86_XSTATE in regsets else regsets
 
     def for_debugger(self, saved: Regsets, layout: Layout) -> Regsets:
@@ -252,17 +271,18 @@ class X86(Architecture):
         note = NT_X86_XSTATE if NT_X86_XSTATE in fresh else NT_PRFPREG
         return {note: convert_xsave(area, layout, fresh[note], self.layout())}
 
-    def preparations(self, saved: Regsets) -> list[tuple[str, tuple[int, ...]]]:
-        # Whether the job had asked for AMX cannot be told from its registers, so ask wherever it exists.
-        return [("arch_prctl", (ARCH_REQ_XCOMP_PERM, TILE_DATA))] if TILE_DATA in self.layout() else []
+    def preparations(self, permissions: int) -> list[tuple[str, tuple[int, ...]]]:
+        # Only for a job that had asked: with AMX the kernel rejects alternate signal stacks of the usual size.
+        return [("arch_prctl", (ARCH_REQ_XCOMP_PERM, TILE_DATA))] if permissions >> TILE_DATA & 1 else []
+
+    def save_area_sizes(self, code: bytes) -> dict[int, int]:
+        return save_area_sizes(code, self.layout())
 
     def baseline_environment(self, level: str, environment: Mapping[str, str]) -> dict[str, str]:
         above, openblas, mkl, onednn = SWITCHES[level]
         masked = ",".join(f"-{name}" for glibc, _ in above for name in glibc.split())
         return {
             "GLIBC_TUNABLES": ":".join(filter(None, (environment.get("GLIBC_TUNABLES"), f"glibc.cpu.hwcaps={masked}"))),
-            # Lazy binding saves registers in an area sized for the first CPU, and without XSAVE would lose some.
-            "LD_BIND_NOW": "1",
             "OPENBLAS_CORETYPE": openblas,
             "MKL_ENABLE_INSTRUCTIONS": mkl,
             "ONEDNN_MAX_CPU_ISA": onednn,

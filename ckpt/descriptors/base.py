@@ -2,7 +2,7 @@
 
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from contextlib import AbstractContextManager, ExitStack
 from typing import Any, ClassVar, TypeVar
 
@@ -153,6 +153,10 @@ class Restoring(_Shared, ABC):
         """Our descriptor for another description, which stays ours."""
 
     @abstractmethod
+    def lend(self, seen: int, ours: Sequence[int]) -> AbstractContextManager[tuple[Remote | None, Sequence[int]]]:
+        """In `prepare`: one of the job's processes, if it is alive, and the numbers at which it has our descriptors."""
+
+    @abstractmethod
     def holders(self, description: int) -> list[tuple[Remote, int]]:
         """The processes that have the description, each with a number that it has it at."""
 
@@ -187,6 +191,10 @@ class Kind(Struct, omit_defaults=True):
     own_flags: ClassVar[bool] = False  # `reopen` sees to the status flags itself
 
     @classmethod
+    def discover(cls, saving: Saving) -> None:
+        """Before anything is saved: has `saving` adopt the descriptors that lie hidden in those of this kind."""
+
+    @classmethod
     def claims(cls, file: OpenFile, saving: Saving) -> bool:
         return False
 
@@ -210,6 +218,9 @@ class Kind(Struct, omit_defaults=True):
 
     def check(self, restoring: Restoring) -> None:
         """Raises CkptError if `reopen` is bound to fail. Changes nothing: a dry run ends here."""
+
+    def prepare(self, restoring: Restoring) -> None:
+        """What only the job's own processes can do, before any has its descriptors."""
 
     def reopen(self, flags: int, restoring: Restoring) -> int:
         """A new descriptor of ours, to be handed to the job and closed."""

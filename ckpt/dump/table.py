@@ -52,7 +52,9 @@ class Table(Saving):
             piped = {number for number, ours in (streams or {}).items() if ours == group[0].identity}
             numbers = sorted(piped | {number for number in given if given[number] in group})
             self._enter([file for file in group if file.pid in self._subjects], numbers)
-        for file in self.descriptions:  # which grows as descriptors in flight come to light
+        for kind in descriptors.all_kinds():
+            kind.discover(self)
+        for file in self.descriptions:
             self._save(file)
         for pid, subject in self._subjects.items():
             self._record_table(subject.record, self.tables[pid])

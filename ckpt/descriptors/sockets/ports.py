@@ -1,0 +1,118 @@
+"""Getting the job's addresses and ports back."""
+
+import errno
+import socket
+import time
+from collections.abc import Collection
+from contextlib import suppress
+
+from ckpt import log
+from ckpt.errors import CkptError
+from ckpt.linux import sockets
+from ckpt.linux.sockets import Address, TcpEntry
+
+WILDCARDS = ("0.0.0.0", "::")
+_LINGERING = 130  # seconds: a minute in FIN_WAIT2 and another in TIME_WAIT
+_KNOCKS = 3
+
+
+def show(place: Address) -> str:
+    return f"[{place[0]}]:{place[1]}" if ":" in place[0] else f"{place[0]}:{place[1]}"
+
+
+def family_of(host: str) -> int:
+    return socket.AF_INET6 if ":" in host else socket.AF_INET
+
+
+def loopback(place: Address) -> Address:
+    """Any port of the loopback address of the same version of IP."""
+    return "::1" if ":" in sockets.plain(place)[0] else "127.0.0.1", 0, 0
+
+
+def any_port(place: Address) -> Address:
+    return place[0], 0, place[2]
+
+
+def is_local(place: Address) -> bool:
+    family = family_of(sockets.plain(place)[0])
+    try:
+        with socket.socket(family, socket.SOCK_DGRAM) as probe:
+            probe.bind(sockets.native(family, any_port(place)))
+    except OSError:
+        return False
+    return True
+
+
+def covers(bound: Address, place: Address) -> bool:
+    """Whether a socket bound to the one gets what is sent to the other."""
+    (host, port), wanted = sockets.plain(bound), sockets.plain(place)
+    return port == wanted[1] and (host in ("::", wanted[0]) or (host == "0.0.0.0" and ":" not in wanted[0]))
+
+
+def bind(sock: socket.socket, place: Address) -> None:
+    sock.bind(sockets.native(sock.family, place))
+
+
+def refusal(protocol: str, place: Address, error: OSError) -> CkptError:
+    what = f"the job had {protocol} port {place[1]} ({show(place)})"
+    if error.errno == errno.EADDRINUSE:
+        return CkptError(f"{what}, which is now in use", "stop whatever uses the port, or restart on another host")
+    if error.errno in (errno.EADDRNOTAVAIL, errno.ENODEV, errno.EAFNOSUPPORT):
+        return CkptError(f"{what}, and this host lacks the address {place[0]}", "restart on a host that has it")
+    return CkptError(f"{what}, which cannot be bound: {error.strerror}")
+
+
+def _holders(place: Address, entries: list[TcpEntry]) -> list[TcpEntry]:
+    return [each for each in entries if covers(place, (*each.local, 0)) or covers((*each.local, 0), place)]
+
+
+def _is_remnant(entry: TcpEntry) -> bool:
+    return not entry.owned and entry.state in sockets.FIN_SENT
+
+
+def only_remnants_hold(place: Address) -> bool:
+    """Whether a TCP port that is in use is held only by connections that have been closed."""
+    holders = _holders(place, sockets.tcp_entries())
+    return bool(holders) and all(map(_is_remnant, holders))
+
+
+def clear(places: Collection[Address]) -> None:
+    """Ends the TIME_WAIT of closed connections from these ports to this same host.
+
+    Without privilege there is one way: a SYN from the old peer's address is answered with a stale ACK, that with a
+    reset, and a reset ends TIME_WAIT (RFC 1337).
+    """
+    for _ in range(_KNOCKS):  # the old peer's port may itself have to be cleared first
+        entries = sockets.tcp_entries()
+        held = [holders for place in places if all(map(_is_remnant, holders := _holders(place, entries)))]
+        if not sum(_knock(each) for holders in held for each in holders if each.state == sockets.TIME_WAIT):
+            return
+
+
+def _knock(remnant: TcpEntry) -> bool:
+    with suppress(OSError), socket.socket(family_of(remnant.peer[0])) as sock:
+        sock.setblocking(False)
+        sock.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        sock.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, sockets.ABORT)
+        sock.bind(remnant.peer)  # fails unless the old peer was on this host, and is gone
+        sock.connect_ex(remnant.local)
+        return True
+    return False
+
+
+def bind_patiently(sock: socket.socket, place: Address) -> None:
+    """Binds a TCP socket, outwaiting closed connections that cannot be cleared."""
+    deadline = 0.0
+    while True:
+        passing = bool(deadline) and only_remnants_hold(place)
+        try:
+            return bind(sock, place)
+        except OSError as error:
+            if error.errno != errno.EADDRINUSE or (deadline and (not passing or time.monotonic() > deadline)):
+                raise refusal("TCP", place, error) from None
+        if not deadline:
+            deadline = time.monotonic() + _LINGERING
+            if only_remnants_hold(place):
+                log.say(f"waiting for closed connections to release TCP port {place[1]}, usually within a minute")
+        time.sleep(0.2)
+        clear([place])

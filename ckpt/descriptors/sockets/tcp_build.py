@@ -1,0 +1,231 @@
+"""Making all of a job's TCP sockets again."""
+
+import errno
+import select
+import socket
+from contextlib import ExitStack, suppress
+from functools import partial
+from socket import SO_REUSEADDR, SOL_SOCKET
+
+from ckpt.descriptors.base import Restoring
+from ckpt.descriptors.kinds.tcp_socket import TcpSocket, Waiting
+from ckpt.descriptors.sockets import flow, options, ports
+from ckpt.errors import CkptError
+from ckpt.image.records import NONE
+from ckpt.linux import sockets
+from ckpt.linux.sockets import Address
+
+_HANDSHAKE = 5000  # milliseconds
+
+
+def _new(record: TcpSocket) -> socket.socket:
+    """While they are being made, the job's sockets must be able to share ports with one another."""
+    sock = socket.socket(record.family, socket.SOCK_STREAM | socket.SOCK_NONBLOCK)
+    options.prepare(sock, record.options)
+    sock.setsockopt(SOL_SOCKET, SO_REUSEADDR, 1)
+    return sock
+
+
+def _stand_in(place: Address) -> TcpSocket:
+    """For a peer that is closed, or outside the job."""
+    return TcpSocket(NONE, ports.family_of(sockets.plain(place)[0]), place, write_shut=True)
+
+
+def _connect(sock: socket.socket, target: Address) -> None:
+    """Leaves the last step undone, so that a `connect` which the checkpoint interrupted succeeds when repeated."""
+    if (code := sock.connect_ex(sockets.native(sock.family, target))) not in (0, errno.EINPROGRESS):
+        raise OSError(code, errno.errorcode[code])
+    if sockets.events(sock, select.POLLOUT, _HANDSHAKE) != select.POLLOUT:
+        raise OSError(errno.ETIMEDOUT, f"no connection to {ports.show(target)} on this host")
+
+
+def _join(client: TcpSocket, source: Address, server: TcpSocket, target: Address) -> list[socket.socket]:
+    with _new(server) as listener, ExitStack() as failure:
+        ports.bind(listener, target)
+        sock = failure.enter_context(_new(client))
+        ports.bind(sock, source)
+        listener.listen()
+        _connect(sock, sockets.address(listener.getsockname()))
+        while sockets.events(listener, select.POLLIN, _HANDSHAKE):
+            accepted, origin = listener.accept()
+            if sockets.plain(sockets.address(origin)) == sockets.plain(sockets.address(sock.getsockname())):
+                failure.pop_all()
+                return [sock, accepted]
+            accepted.close()
+    raise OSError(errno.ETIMEDOUT, "a connection on this host was not accepted")
+
+
+def check(record: TcpSocket) -> None:
+    if record.needs_port:
+        try:
+            with _new(record) as probe:
+                ports.bind(probe, record.local)
+        except OSError as error:
+            if error.errno != errno.EADDRINUSE or not ports.only_remnants_hold(record.local):
+                raise ports.refusal("TCP", record.local, error) from None
+
+
+class _Builder:
+    def __init__(self, restoring: Restoring) -> None:
+        self._restoring = restoring
+        self._records = {each.index: each for each in restoring.states if isinstance(each, TcpSocket)}
+        self.made: dict[int, socket.socket] = {}
+
+    def build(self) -> None:
+        records = list(self._records.values())
+        listeners = [each for each in records if each.state == "listening"]
+        queued = {waiting.client for each in listeners for waiting in each.waiting}
+        places = [each.local for each in records] + [
+            each.remote for each in records if each.remote and not each.outside
+        ]
+        ports.clear({place for place in places if place[1]})
+        for record in records:
+            if record.needs_port:  # before connections take the same ports
+                self._bind(record)
+        for record in records:
+            if record.state == "connected" and record.index not in queued and record.index not in self.made:
+                self._make_connection(record, listeners)
+        for record in listeners:
+            self._listen(record)
+        for record in listeners:
+            for waiting in record.waiting:
+                self._enqueue(waiting)
+            self.made[record.index].listen(record.backlog)
+        for record in records:
+            if record.index not in self.made:
+                self._make_unconnected(record)
+        for index, sock in self.made.items():
+            sock.setsockopt(SOL_SOCKET, SO_REUSEADDR, 0)
+            options.restore(sock, self._records[index].options, self._restoring)
+
+    def _keep(self, record: TcpSocket, sock: socket.socket) -> socket.socket:
+        self.made[record.index] = self._restoring.cleanup.enter_context(sock)
+        return sock
+
+    def _bind(self, record: TcpSocket) -> None:
+        ports.bind_patiently(self._keep(record, _new(record)), record.local)
+
+    def _listen(self, record: TcpSocket) -> None:
+        sock = self.made[record.index]
+        options.restore(sock, record.options, self._restoring)  # which the waiting connections inherit
+        try:
+            with options.changed(sock, SOL_SOCKET, SO_REUSEADDR, 1):
+                sock.listen(max(record.backlog, len(record.waiting)))
+        except OSError as error:
+            raise ports.refusal("TCP", record.local, error) from None
+
+    def _make_connection(self, record: TcpSocket, listeners: list[TcpSocket]) -> None:
+        if record.peer == record.index:
+            return self._make_loop(record)
+        if record.peer != NONE:
+            peer = self._records[record.peer]
+        elif record.remote and not record.outside:
+            peer = _stand_in(record.remote)
+        else:
+            peer = _stand_in(
+                ports.any_port(record.local) if ports.is_local(record.local) else ports.loopback(record.local)
+            )
+        accepted = record.accepted or any(ports.covers(each.local, record.local) for each in listeners)
+        client, server = (peer, record) if accepted else (record, peer)
+        ends = self._join_somewhere(client, server)
+        sock, other = reversed(ends) if accepted else ends
+        self._keep(record, sock)
+        if peer.index != NONE:
+            self._keep(peer, other)
+            self._fill(sock, other, peer.unread, finished=record.write_shut)
+            self._fill(other, sock, record.unread, finished=peer.write_shut)
+            record.shut_down(sock)
+            return peer.shut_down(other)
+        with other:
+            self._fill(other, sock, record.unread, finished=True)
+            if record.reset:
+                other.setsockopt(SOL_SOCKET, socket.SO_LINGER, sockets.ABORT)
+        if not record.reset:
+            record.shut_down(sock)
+
+    def _join_somewhere(self, client: TcpSocket, server: TcpSocket) -> list[socket.socket]:
+        source, target = client.local, server.local
+        for places in ((source, target), (ports.any_port(source), target), (source, ports.any_port(target))):
+            if not any(place[0] in ports.WILDCARDS for place in places):
+                with suppress(OSError):
+                    ends = _join(client, places[0], server, places[1])
+                    break
+        else:
+            try:
+                ends = _join(client, ports.loopback(source), server, ports.loopback(source))
+            except OSError as error:
+                raise CkptError(f"cannot make the job's connection to {ports.show(target)}: {error.strerror}") from None
+        for record, sock in zip((client, server), ends, strict=True):
+            if record.peer != NONE:
+                self._note_move(record, sock)
+        return ends
+
+    def _note_move(self, record: TcpSocket, sock: socket.socket) -> None:
+        if (now := sockets.address(sock.getsockname())) != record.local:
+            self._restoring.notice(
+                f"{ports.show(record.local)} is not available, so that end of a connection is now {ports.show(now)}"
+            )
+
+    def _make_loop(self, record: TcpSocket) -> None:
+        """A socket that is connected to itself."""
+        sock = self._keep(record, _new(record))
+        self._bind_somewhere(sock, record.local)
+        _connect(sock, sockets.address(sock.getsockname()))
+        self._fill(sock, sock, record.unread, finished=record.write_shut)
+        record.shut_down(sock)
+
+    def _fill(self, sender: socket.socket, receiver: socket.socket | None, data: bytes, *, finished: bool) -> None:
+        if not flow.refill(sender, receiver, data):
+            raise CkptError(
+                f"a TCP connection of the job held {len(data)} bytes, which is more than this host allows",
+                "raise net.ipv4.tcp_rmem and net.core.wmem_max",
+            )
+        if finished and receiver:  # the kernel would not go on sending for a closed socket for ever
+            flow.pull(receiver, partial(sockets.undelivered, sender))
+
+    def _bind_somewhere(self, sock: socket.socket, place: Address) -> None:
+        for each in (place, ports.any_port(place), ports.loopback(place)):
+            with suppress(OSError):
+                return ports.bind(sock, each)
+
+    def _enqueue(self, waiting: Waiting) -> None:
+        record = _stand_in(waiting.source) if waiting.client == NONE else self._records[waiting.client]
+        target = (
+            waiting.target
+            if ports.is_local(waiting.target)
+            else (ports.loopback(waiting.target)[0], *waiting.target[1:])
+        )
+        with _new(record) as sock:
+            self._bind_somewhere(sock, waiting.source)
+            _connect(sock, target)
+            self._fill(sock, None, waiting.sent, finished=False)
+            record.shut_down(sock)
+            if waiting.client != NONE:
+                self._note_move(record, self._keep(record, sock.dup()))
+
+    def _make_unconnected(self, record: TcpSocket) -> None:
+        sock = self._keep(record, _new(record))
+        if record.state == "refused":
+            with socket.socket(record.family) as deaf:
+                ports.bind(deaf, ("127.0.0.1" if record.family == socket.AF_INET else "::1", 0, 0))
+                sock.connect_ex(deaf.getsockname())
+                sockets.events(sock, select.POLLOUT, _HANDSHAKE)
+        elif record.state == "connecting" and record.remote:
+            with suppress(OSError):
+                ports.bind(sock, record.local)
+            # Nothing had been exchanged, so this is right wherever it leads; but not for a restart that is refused.
+            self._restoring.on_commit(partial(_begin_connecting, sock, record.remote))
+        elif record.local[0] not in ports.WILDCARDS:
+            with suppress(OSError), options.changed(sock, socket.IPPROTO_IP, sockets.IP_BIND_ADDRESS_NO_PORT, 1):
+                ports.bind(sock, ports.any_port(record.local))
+
+
+def _begin_connecting(sock: socket.socket, target: Address) -> None:
+    with options.not_blocking(sock):
+        sock.connect_ex(sockets.native(sock.family, target))
+
+
+def build(restoring: Restoring) -> dict[int, socket.socket]:
+    builder = _Builder(restoring)
+    builder.build()
+    return builder.made
