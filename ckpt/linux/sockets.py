@@ -1,5 +1,7 @@
 """What the kernel tells about sockets, and the socket constants that the standard library lacks."""
 
+import ctypes
+import errno
 import fcntl
 import os
 import select
@@ -219,6 +221,22 @@ def unix_info(inode: int) -> UnixInfo | None:
         at += (size + 3) & ~3
     peer, file = (found[kind][0] if kind in found else None for kind in (_PEER, _VFS))
     return UnixInfo(peer, file, found.get(_ICONS, []), found[_RQLEN][1], found[_SHUTDOWN][0])
+
+
+def last_write_start(sock: socket.socket, size: int) -> int:
+    """Where the last write begins, within the next `size` bytes that a peek at a Unix stream would give.
+
+    The kernel copies a write at a time, and when it meets a bad address it reports those that it has finished.
+    """
+    room = libc.buffer(size)
+    vectors = libc.buffer(abi.IOVEC.pack(ctypes.addressof(room), size - 1) + abi.IOVEC.pack(0, 1))
+    header = libc.buffer(abi.MSGHDR.pack(0, 0, ctypes.addressof(vectors), 2, 0, 0, 0))
+    try:
+        return libc.call("recvmsg", sock.fileno(), header, socket.MSG_PEEK | socket.MSG_DONTWAIT)
+    except OSError as error:
+        if error.errno != errno.EFAULT:
+            raise
+        return 0
 
 
 def is_bound(path: bytes, kind: int) -> bool:

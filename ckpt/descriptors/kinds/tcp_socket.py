@@ -36,6 +36,7 @@ class TcpSocket(Kind):
     outside: bool = False
     accepted: bool = False
     unread: bytes = b""  # including what the peer has written and not yet sent
+    room: int = 0  # the size of the receive buffer
     read_shut: bool = False
     write_shut: bool = False
     reset: bool = False

@@ -14,7 +14,7 @@ from socket import IPPROTO_TCP, MSG_DONTWAIT, MSG_PEEK, SO_RCVBUF, SO_RCVLOWAT, 
 from ckpt.descriptors.sockets import options
 from ckpt.linux import sockets
 
-_MOMENT = 0.05  # without progress, after which more room is made
+_MOMENT = 0.02  # without progress, after which more room is made
 _PATIENCE = 2.0  # without progress, after which the bytes are taken not to fit
 _LONGEST_BACKOFF = 125.0  # of a sender that has to retransmit
 _SLACK = 1 << 17  # a window opens only by whole segments, which are large on the loopback interface
@@ -74,9 +74,24 @@ def _grow(receiver: socket.socket, size: int) -> bool:
 
     A low-water mark grows the buffer to match, up to tcp_rmem, which is far more than SO_RCVBUF may ask for.
     """
-    wanted = min(size + size // 4 + _SLACK, sockets.LARGEST)
+    wanted = min(size + size // 8 + _SLACK, sockets.LARGEST)
     with options.changed(receiver, SOL_SOCKET, SO_RCVLOWAT, wanted):
         return receiver.getsockopt(SOL_SOCKET, SO_RCVLOWAT) == wanted
+
+
+def _is_modest(size: int) -> bool:
+    """Whether a buffer grown for so many bytes stays well within the host's limit.
+
+    The job fills whatever room it is given, and what it fills must fit again at a restart.
+    """
+    with socket.socket() as probe:
+        return _grow(probe, 2 * size)
+
+
+def presize(receiver: socket.socket, size: int) -> None:
+    """Gives a new connection the buffer that TCP had tuned the old one to. At first, half a buffer counts as room."""
+    with options.changed(receiver, SOL_SOCKET, SO_RCVLOWAT, size // 2 or 1):
+        pass
 
 
 @contextmanager
@@ -117,8 +132,10 @@ def read_in_place(sender: socket.socket, receiver: socket.socket, *, finished: b
             _nudge(receiver)
             if finished:
                 pull(receiver, undelivered)
-            elif undelivered() and _grow(receiver, sockets.unread(receiver) + undelivered()):
-                _until_zero(undelivered, receiver, _MOMENT * 5)
+            elif (
+                undelivered() and _is_modest(size := sockets.unread(receiver) + undelivered()) and _grow(receiver, size)
+            ):
+                _until_zero(undelivered, receiver, _MOMENT * 10)
     return None if undelivered() else peek(receiver)
 
 
@@ -131,7 +148,11 @@ def drain(receiver: socket.socket, sender: socket.socket) -> bytes:
             parts.append(receiver.recv(size, MSG_DONTWAIT))
         return sockets.undelivered(sender) or sockets.unread(receiver)
 
-    with options.changed(receiver, SOL_SOCKET, sockets.SO_PEEK_OFF, -1):
+    untuned = (options.locks(receiver) or 0) | sockets.RECEIVE_LOCK  # or TCP would take us for a fast reader
+    with (
+        options.changed(receiver, SOL_SOCKET, sockets.SO_PEEK_OFF, -1),
+        options.changed(receiver, SOL_SOCKET, sockets.SO_BUF_LOCK, untuned),
+    ):
         deadline = time.monotonic() + _LONGEST_BACKOFF
         while remaining():
             if time.monotonic() > deadline:
@@ -155,11 +176,14 @@ def refill(sender: socket.socket, receiver: socket.socket | None, data: bytes) -
     if not data:
         return True
     with hurried(sender), ExitStack() as room:
-        if not remaining() or (receiver and _grow(receiver, len(data)) and _until_zero(remaining, receiver, _MOMENT)):
+        if _until_zero(remaining, receiver, _MOMENT):
             return True
         room.enter_context(options.enlarged(sender, socket.SO_SNDBUF))
         if _until_zero(remaining, receiver, _MOMENT):
             return True
         if receiver:
-            room.enter_context(_stretched(receiver, len(data)))
+            room.enter_context(_stretched(receiver, sockets.unread(receiver) + len(rest)))
+            if _until_zero(remaining, receiver, _MOMENT):
+                return True
+            room.enter_context(_stretched(receiver, sockets.LARGEST))
         return _until_zero(remaining, receiver, _PATIENCE)

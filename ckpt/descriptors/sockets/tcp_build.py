@@ -130,7 +130,9 @@ class _Builder:
         ends = self._join_somewhere(client, server)
         sock, other = reversed(ends) if accepted else ends
         self._keep(record, sock)
+        flow.presize(sock, record.room)
         if peer.index != NONE:
+            flow.presize(other, peer.room)
             self._keep(peer, other)
             self._fill(sock, other, peer.unread, finished=record.write_shut)
             self._fill(other, sock, record.unread, finished=peer.write_shut)

@@ -71,10 +71,11 @@ class _Survey:
         if route and (peer := self._routes.get(route[::-1])) and peer.record.state == "connected":
             record.peer = peer.live.index
             record.unread = _between(peer, end)
-            return
-        if route and end not in self._queued:
-            self._save_loose_end(end, route[::-1])
-        record.unread = flow.peek(end.sock)
+        else:
+            if route and end not in self._queued:
+                self._save_loose_end(end, route[::-1])
+            record.unread = flow.peek(end.sock)
+        record.room = end.sock.getsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF)
 
     def _save_loose_end(self, end: _End, back: _Route) -> None:
         """The peer is outside the job, or has been closed; then the kernel may still be sending on its behalf."""

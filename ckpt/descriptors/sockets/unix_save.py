@@ -1,6 +1,5 @@
 """Saving all of a job's Unix sockets. Their queues are only peeked at."""
 
-import bisect
 import os
 import select
 import socket
@@ -19,24 +18,19 @@ from ckpt.linux.sockets import UnixInfo
 
 
 def _peek_stream(sock: socket.socket) -> Iterator[Peeked]:
-    """Descriptors must stay with the very byte that they were sent with, which a long read does not show."""
-
-    def at(offset: int, size: int, room: int) -> Peeked:
-        datagrams.seek(sock, offset)
-        return Peeked(*sock.recvmsg(size, room, PEEK))
-
-    def has_descriptors(size: int) -> bool:
-        with options.changed(sock, SOL_SOCKET, socket.SO_PASSCRED, 0):
-            return bool(at(offset, size, 0).flags & socket.MSG_CTRUNC)
-
+    """A read ends with the first write that has descriptors. Those must not move to the bytes before it."""
     offset, total = 0, sockets.unread(sock)
     with options.changed(sock, SOL_SOCKET, sockets.SO_PEEK_OFF, sockets.LARGEST):
         while offset < total:
-            size = len(at(offset, total - offset, 0).data)
-            if has_descriptors(size):
-                size = bisect.bisect_left(range(1, size + 1), True, key=has_descriptors) or size
-            yield at(offset, size, sockets.CONTROL_ROOM)
-            offset += size
+            datagrams.seek(sock, offset)
+            peeked = Peeked(*sock.recvmsg(total - offset, sockets.CONTROL_ROOM, PEEK))
+            datagrams.seek(sock, offset)
+            offset += len(peeked.data)
+            if datagrams.descriptors(peeked) and (start := sockets.last_write_start(sock, len(peeked.data))):
+                control = [each for each in peeked.control if each[1] != socket.SCM_RIGHTS]
+                yield peeked._replace(data=peeked.data[:start], control=control)
+                peeked = peeked._replace(data=peeked.data[start:])
+            yield peeked
 
 
 def _peek_messages(sock: socket.socket) -> Iterator[Peeked]:
