@@ -1,4 +1,4 @@
-"""Whether this host can run the job at all."""
+"""Whether this host can run the job at all, and what has to give where it differs from the last."""
 
 import os
 import resource
@@ -6,8 +6,9 @@ import time
 
 from ckpt.arch import NATIVE
 from ckpt.errors import CkptError
-from ckpt.image.records import Manifest
+from ckpt.image.records import NONE, Manifest, Process
 from ckpt.linux import abi, libc, procfs
+from ckpt.linux.memory import Memory
 from ckpt.units import format_duration
 
 _CLOCK_TOLERANCE = 60 * abi.NS
@@ -35,6 +36,22 @@ def _check_cpu(manifest: Manifest) -> None:
             f"this CPU lacks features that the job may be using: {', '.join(missing)}",
             f"restart on a CPU that has them\non mixed hosts, start jobs with `--cpu {'|'.join(NATIVE.levels)}`",
         )
+
+
+def fit_save_areas(process: Process, memory: Memory, manifest: Manifest) -> None:
+    """glibc's lazy binding saves registers on the stack, in room that it measured on the first CPU.
+
+    A CPU with more of them, or another layout, would write past it.
+    """
+    if manifest.host.register_layout == NATIVE.layout():
+        return
+    for mapping in process.mappings:
+        name = os.path.basename(manifest.files[mapping.file].path) if mapping.file != NONE else b""
+        if mapping.protection & abi.PROT_EXEC and name.startswith((b"ld-", b"ld.so")):
+            for offset, size in NATIVE.save_area_sizes(memory.read(mapping.start, mapping.end - mapping.start)).items():
+                address = mapping.start + offset
+                if 0 < abi.WORD.unpack(memory.read(address, abi.WORD.size))[0] < size:
+                    memory.write(address, abi.WORD.pack(size))
 
 
 def clock_warning(manifest: Manifest) -> str | None:

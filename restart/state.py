@@ -137,7 +137,7 @@ def restore_threads(process: records.Process, remote: Remote, tree: Tree) -> Non
         calls = [
             Syscall("prctl", abi.PR_SET_NAME, text(record.name)),
             Syscall("set_tid_address", record.tid_address),
-            *(Syscall(name, *arguments, check=False) for name, arguments in NATIVE.preparations(record.regsets)),
+            *(Syscall(name, *arguments, check=False) for name, arguments in NATIVE.preparations(process.register_permissions)),
             *privileges,
         ]
         if record.robust_list[0]:

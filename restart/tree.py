@@ -79,6 +79,8 @@ class Tree:
 
     def grow(self) -> None:
         self.remotes[self._top] = self.cradle.top
+        if any(state.placed_by_kernel for state in self._restoring.states):  # exec then starts mappings at the very top
+            self.cradle.top.run([Syscall("personality", abi.ADDR_NO_RANDOMIZE, check=False)])
         for step in self._steps:
             remote = self.remotes[step.pid]
             if step.action == "fork":

@@ -59,6 +59,7 @@ class Architecture(ABC):
 
     regsets: tuple[int, ...]
     call_number_regset: int | None = None  # set where the first argument shares a register with the result
+    permissions_query: tuple[str, int] | None = None  # a call and an option; the next argument takes a word
     epoll_event: str  # a struct format
 
     stub: bytes
@@ -116,7 +117,10 @@ class Architecture(ABC):
         return {}
 
     def worth_saving(self, regsets: Regsets) -> Regsets:
-        """The register sets, without what is at its initial value and need not exist on another processor."""
+        """The register sets, without what is at its initial value and need not exist on another processor.
+
+        Raises Disturbed for state that could not be loaded again.
+        """
         return regsets
 
     def for_debugger(self, saved: Regsets, layout: Layout) -> Regsets:
@@ -131,9 +135,24 @@ class Architecture(ABC):
         """The sets to load, in order, into a thread of this host whose sets are now `fresh`."""
         return {note: data for note, data in saved.items() if note in fresh}
 
-    def preparations(self, saved: Regsets) -> list[tuple[str, tuple[int, ...]]]:
-        """Calls that a thread must make before it can be given these register sets."""
+    def preparations(self, permissions: int) -> list[tuple[str, tuple[int, ...]]]:
+        """Calls that give a process the registers that `permissions_query` showed it to have asked for."""
         return []
+
+    def save_area_sizes(self, code: bytes) -> dict[int, int]:
+        """The variables in which the dynamic linker with this code keeps how much stack it needs to save registers.
+
+        Each is given by its offset from the code, with the value that this processor needs.
+        """
+        return {}
+
+    def baseline_capabilities(self, level: str) -> dict[int, int]:
+        """Masks for the entries of auxv, by type, that keep a program within `level`."""
+        return {}
+
+    def baseline_regsets(self, fresh: Regsets) -> Regsets:
+        """The sets to load into such a program before its first instruction."""
+        return {}
 
     def baseline_environment(self, level: str, environment: Mapping[str, str]) -> dict[str, str]:
         """Variables that keep the C and maths libraries within `level`."""

@@ -189,6 +189,7 @@ class Kind(Struct, omit_defaults=True):
 
     precedence: ClassVar[int] = 0  # higher claims first, and finishes first
     own_flags: ClassVar[bool] = False  # `reopen` sees to the status flags itself
+    placed_by_kernel: ClassVar[bool] = False  # `map` needs its address to lie below where the kernel starts looking
 
     @classmethod
     def discover(cls, saving: Saving) -> None:

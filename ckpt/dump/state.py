@@ -6,6 +6,7 @@ import signal
 import time
 from collections.abc import Sequence
 
+from ckpt.arch import NATIVE
 from ckpt.dump.subject import Subject
 from ckpt.image import records
 from ckpt.linux import abi, libc, procfs, ptrace, signals
@@ -20,7 +21,7 @@ def save_process(subject: Subject) -> None:
     record, pid, status = subject.record, subject.pid, subject.status
     handled = status.number("SigCgt", 16) | status.number("SigIgn", 16) | signals.bit(signal.SIGCHLD)
     actions = {number: Out(abi.SIGACTION.size) for number in signals.members(handled)}
-    subreaper = Out(abi.INT.size)
+    subreaper, permissions = Out(abi.INT.size), Out(abi.WORD.size)
     brk, record.personality, huge_pages, membarrier, *_ = subject.remote.run(
         [
             Syscall("brk", 0),
@@ -28,11 +29,13 @@ def save_process(subject: Subject) -> None:
             Syscall("prctl", abi.PR_GET_THP_DISABLE, check=False),
             Syscall("membarrier", abi.MEMBARRIER_GET_REGISTRATIONS, check=False),
             Syscall("prctl", abi.PR_GET_CHILD_SUBREAPER, subreaper),
+            *([Syscall(*query, permissions, check=False)] if (query := NATIVE.permissions_query) else []),
             *(Syscall("rt_sigaction", number, 0, out, abi.WORD.size) for number, out in actions.items()),
         ]
     )
     record.huge_pages_disabled = huge_pages > 0
     record.membarrier = _UNKNOWN_MEMBARRIER if membarrier < 0 else membarrier
+    (record.register_permissions,) = abi.WORD.unpack(permissions.data)
     record.subreaper = any(subreaper.data)
     record.actions = {number: out.data for number, out in actions.items() if any(out.data)}
     record.boundaries = subject.stat.boundaries(brk)

@@ -166,6 +166,7 @@ class Process(Struct, omit_defaults=True):
     subreaper: bool = False
     huge_pages_disabled: bool = False
     membarrier: int = 0
+    register_permissions: int = 0  # on x86-64, the XSAVE components that it may use
     stopped: bool = False
     stop_reported: bool = False
     holds: int = 0

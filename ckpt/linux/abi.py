@@ -36,7 +36,7 @@ PR_SET_THP_DISABLE, PR_GET_THP_DISABLE = 41, 42
 PR_CAP_AMBIENT, PR_CAP_AMBIENT_RAISE = 47, 2
 PR_TIMER_CREATE_RESTORE_IDS = 77
 PR_SET_VMA, PR_SET_VMA_ANON_NAME = 0x53564D41, 0
-PERSONALITY_QUERY = 0xFFFFFFFF
+PERSONALITY_QUERY, ADDR_NO_RANDOMIZE = 0xFFFFFFFF, 0x40000
 MEMBARRIER_GET_REGISTRATIONS = 1 << 9
 MEMBARRIER_REGISTRATIONS = (1 << 2, 1 << 4, 1 << 6, 1 << 8)  # each follows the command that it permits
 
@@ -59,6 +59,7 @@ SYNC_FILE_RANGE_WRITE_AND_WAIT = 7
 INT = struct.Struct("i")
 WORD = struct.Struct("Q")
 IOVEC = struct.Struct("QQ")
+AUXV_ENTRY = struct.Struct("QQ")
 TIMESPEC = struct.Struct("qq")
 ITIMER = struct.Struct("qqqq")  # itimerspec or itimerval: the interval, then the value
 SIGACTION = struct.Struct("QQQQ")  # handler, flags, restorer, mask

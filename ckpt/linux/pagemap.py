@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from ckpt import ranges
-from ckpt.linux import libc
+from ckpt.linux import libc, procfs
 from ckpt.linux.abi import PAGE
 from ckpt.ranges import Range
 
@@ -28,6 +28,7 @@ _ENTRY_KINDS = b"".join(
     _GUARDED if top & 0x04 else _OWN if top & 0xC0 and not top & 0x20 else b"." for top in range(256)
 )
 _ENTRIES = 1 << 17
+_VAST = 16 << 30  # above this size, reading smaps first is likely to pay
 
 UFFD_FLAGS = os.O_CLOEXEC | os.O_NONBLOCK | 1  # UFFD_USER_MODE_ONLY, which needs no privilege
 _UFFDIO_API, _UFFDIO_REGISTER, _UFFD_API = 0xC018AA3F, 0xC020AA00, 0xAA
@@ -73,7 +74,16 @@ def by_ioctl(pagemap: int, areas: Sequence[Range]) -> Pages:
     )
 
 
-def _by_reading(pagemap: int, areas: Sequence[Range]) -> Pages:
+def _untouched(pid: int) -> list[Range]:
+    """The mappings that have no page at all, such as the address space that a runtime has merely reserved."""
+    entries = re.findall(rb"(?ms)^(\w+)-(\w+) (.*?)^VmFlags:", procfs.read(f"/proc/{pid}/smaps"))
+    used = re.compile(rb"\n(?:Rss|Swap|\w+_Hugetlb): +[1-9]")
+    return ranges.merge((int(start, 16), int(end, 16)) for start, end, sizes in entries if not used.search(sizes))
+
+
+def _by_reading(pid: int, pagemap: int, areas: Sequence[Range]) -> Pages:
+    if ranges.total(areas) > _VAST:
+        areas = ranges.subtract(areas, _untouched(pid))
     found: dict[bytes, list[Range]] = {_OWN: [], _GUARDED: []}
     for start, end in areas:
         for base in range(start, end, _ENTRIES * PAGE):
@@ -91,7 +101,7 @@ def _by_reading(pagemap: int, areas: Sequence[Range]) -> Pages:
 
 
 def scan(pid: int, areas: Sequence[Range]) -> Pages:
-    """Sorts the pages of some private mappings. Before Linux 6.7 the time grows with their virtual size."""
+    """Sorts the pages of some private mappings. Before Linux 6.7 the time grows with the size of those in use."""
     if not areas:
         return Pages([], [], [])
     with libc.closing(os.open(f"/proc/{pid}/pagemap", os.O_RDONLY | os.O_CLOEXEC)) as pagemap:
@@ -100,7 +110,7 @@ def scan(pid: int, areas: Sequence[Range]) -> Pages:
         except OSError as error:
             if error.errno not in (errno.ENOTTY, errno.EINVAL):
                 raise
-            return _by_reading(pagemap, areas)
+            return _by_reading(pid, pagemap, areas)
 
 
 def enable_watching(userfaultfd: int) -> None:

@@ -81,7 +81,7 @@ class Supervisor(Observer):
         self._limit = time.monotonic() if around.deadline else _NEVER
         self._interval = _NEVER
         self._restart_interval()
-        tracer.observer = self
+        tracer.observer, tracer.cpu_level = self, started.job.settings.cpu
 
     def run(self) -> int:
         """Returns the exit status, negative for death by a signal."""

@@ -6,7 +6,7 @@ from contextlib import suppress
 
 from ckpt.linux import abi, procfs, ptrace, signals
 from ckpt.linux.signals import Siginfo
-from ckpt.tracee import interrupted, reentry
+from ckpt.tracee import baseline, interrupted, reentry
 from ckpt.tracee.ids import Ids
 from ckpt.tracee.tasks import Context, Process, Thread
 
@@ -41,6 +41,7 @@ class Tracer:
         self.threads: dict[int, Thread] = {}
         self.stand_ins: set[int] = set()  # traced, but not of the job: a pid namespace's init and the like
         self.freezing = False
+        self.cpu_level = ""  # the baseline that every program of the job is kept to, if any
         self._backlog: dict[int, list[int]] = {}
         self._unnamed: dict[int, int] = {}
 
@@ -131,6 +132,8 @@ class Tracer:
             self._on_birth(thread, ptrace.message(thread.tid), event == ptrace.EVENT_VFORK)
         elif event == ptrace.EVENT_EXEC:
             thread = self._on_exec(thread.process)
+            if self.cpu_level:
+                baseline.impose(thread.tid, self.cpu_level)
         elif event == ptrace.EVENT_SECCOMP:
             self.ids.on_traced_call(thread)
         elif ptrace.is_call_stop(status):

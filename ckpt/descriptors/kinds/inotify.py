@@ -42,11 +42,14 @@ def _hints(saving: Saving) -> Iterator[bytes]:
 
 def _overflow(inotify: int) -> None:
     """Fills the queue of a new instance until it overflows, and reads all but the event that says so."""
-    with libc.closing(os.open(os.devnull, os.O_PATH | os.O_CLOEXEC)) as anything:
+    import tempfile
+
+    with tempfile.TemporaryFile() as file:
+        number = events.add_watch(inotify, 1, b"/proc/self/fd/%d" % file.fileno(), events.IN_MODIFY | events.IN_ATTRIB)
         for _ in range(procfs.setting("/proc/sys/fs/inotify/max_queued_events", 16384) // 2 + 1):
-            for number in (1, 2):  # removing a watch queues an event, and two alike in a row would be merged
-                events.add_watch(inotify, number, b"/proc/self/fd/%d" % anything, events.IN_DELETE_SELF)
-                libc.call("inotify_rm_watch", inotify, number)
+            os.pwrite(file.fileno(), b".", 0)  # two alike in a row would be merged
+            os.utime(file.fileno())
+        libc.call("inotify_rm_watch", inotify, number)
     os.read(inotify, events.unread_size(inotify) - events.INOTIFY_EVENT_SIZE)
 
 

@@ -88,6 +88,7 @@ def _refusal(file: OpenFile, what: str) -> Unsupported:
 
 class Ring(Kind):
     precedence: ClassVar[int] = 1  # an epoll set may be waiting to add it
+    placed_by_kernel: ClassVar[bool] = True
 
     layout: uring.Layout
     rings: bytes  # the counters, the completions and, if the ring has one, the array of indices
@@ -192,7 +193,8 @@ class Ring(Kind):
         areas = [(area.start, area.end) for area in procfs.maps(remote.process.pid) if area.name != b"[vsyscall]"]
         used = ranges.merge([*areas, (mapping.start, mapping.end)])
         lowest = max(abi.page_up(procfs.setting("/proc/sys/vm/mmap_min_addr", 0)), abi.PAGE)
-        gaps = [*ranges.gaps(used, lowest, _ALWAYS_ALLOWED), *ranges.gaps(used, _ALWAYS_ALLOWED, used[-1][1])]
+        highest = (1 << (used[-1][1] - 1).bit_length()) - abi.PAGE  # the stack lies near the end of the address space
+        gaps = [*ranges.gaps(used, lowest, _ALWAYS_ALLOWED), *ranges.gaps(used, _ALWAYS_ALLOWED, highest)]
         flags = abi.MAP_PRIVATE | abi.MAP_ANONYMOUS | abi.MAP_NORESERVE | abi.MAP_FIXED_NOREPLACE
         plugs = [Syscall("mmap", start, end - start, 0, flags, -1, 0, check=False) for start, end in gaps]
         ring = Syscall("mmap", 0, size, mapping.protection, abi.MAP_SHARED, number, mapping.offset, check=False)

@@ -30,13 +30,14 @@ class Timer(Kind):
     def save(cls, file: OpenFile, saving: Saving) -> "Timer":
         with saving.borrow(file) as descriptor:
             # A periodic timer rests after one expiry, and counts the others only when it is asked.
-            setting = libc.buffer(abi.ITIMER.size)
-            libc.call("timerfd_gettime", descriptor, setting)
+            libc.call("timerfd_gettime", descriptor, libc.buffer(abi.ITIMER.size))
             info = events.own_info(descriptor)
         value, interval = _nanoseconds(info.get("it_value")), _nanoseconds(info.get("it_interval"))
         clock, ticks, flags = info.number("clockid"), info.number("ticks"), info.number("settime flags", 8)
-        if not value and any(abi.ITIMER.unpack(setting.raw)[2:]):  # it ran out between the two looks
-            value = interval if ticks else 1
+        if not value and ticks:  # it rests again already
+            value = interval
+        elif not value and _nanoseconds(file.info.get("it_value")):  # it is due, and its interrupt is on the way
+            value = 1
         if value and clock in events.WALL_CLOCKS and flags & events.TFD_TIMER_ABSTIME:
             return cls(clock, time.time_ns() + value, interval, ticks, flags)
         return cls(clock, value and value + time.monotonic_ns() - saving.instant, interval, ticks)
