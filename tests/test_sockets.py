@@ -85,6 +85,29 @@ def test_one_image_runs_twice_at_once(job, case):
         job.verify(copy)
 
 
+def test_a_busy_server_comes_through(job):
+    process = job.start("sockets/inet.py", "busy")
+    for _ in range(3):
+        for _ in range(2):
+            assert "warning" not in job.checkpoint(process).err
+        job.crash(process)
+        process = job.ping(job.restart())
+    job.complete(process)
+
+
+def test_pairs_are_found_without_sock_diag(job):
+    def start(*program):
+        command = [job.command, "run", "--image", job.image, "--", *program]
+        return job.ready(job.spawn(*job.program("sockets/no_netlink.c"), *command))
+
+    making = "[(pair := socket.socketpair(), pair[0].send(b'%d' % n))[0] for n in range(3)]"
+    job.overrun(start(*job.program(ONE), making, "[pair[1].recv(9) for pair in sock] == [b'0', b'1', b'2']"))
+    job.complete(job.restart())
+    process = start(*job.program("sockets/unix.py"), "files")
+    assert "unix_diag" in job.checkpoint(process, status=125).err
+    job.complete(process)
+
+
 def test_socket_files_move_with_the_directory(job):
     job.save("sockets/unix.py", "files")
     job.dir = job.dir.rename(job.base / "moved")

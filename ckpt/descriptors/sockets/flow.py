@@ -96,9 +96,9 @@ def presize(receiver: socket.socket, size: int) -> None:
 
 @contextmanager
 def _stretched(receiver: socket.socket, size: int) -> Iterator[None]:
-    """Makes room by all means, and afterwards gives a buffer of a fixed size that size again."""
+    """Makes room by all means, and afterwards takes back what TCP would not have given by itself."""
     locked = options.locks(receiver)
-    if _grow(receiver, size) or (locked is not None and not locked & sockets.RECEIVE_LOCK):
+    if _grow(receiver, size):
         yield
         return
     with options.enlarged(receiver, SO_RCVBUF):

@@ -1,9 +1,10 @@
 """Saving all of a job's TCP sockets."""
 
 import select
+import signal
 import socket
-from collections.abc import Iterable
-from contextlib import ExitStack, suppress
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from functools import cached_property
 
 from ckpt.descriptors.base import Saving
@@ -119,11 +120,11 @@ class _Survey:
                 raise listener.live.not_now("a TCP listener with connections waiting from inside and outside the job")
             self._saving.warn(f"{listener.live.file}, has connections from outside waiting, which a restart drops")
         elif talkative or (closed and listener.info.waiting):
-            record.waiting = self._cycle(listener)
-            clients = [each for each in clients if each not in self._queued]
-            if any(each in talkative for each in clients) and not self._shares_port(listener):
+            with _uninterrupted():
+                record.waiting = self._cycle(listener)
+            clients = [each for each in clients if each not in self._queued and not self._shares_port(listener)]
+            if any(each in talkative for each in clients):
                 raise listener.live.not_now("a TCP listener with a connection that is being made")
-            clients = [each for each in clients if each not in talkative]
         for client in sorted(clients, key=lambda each: each.live.file.status.st_ino):  # the likeliest order
             assert client.record.remote
             record.waiting.append(Waiting(client.record.remote, client.record.local, client.live.index))
@@ -175,6 +176,16 @@ class _Survey:
         return waiting if not client or client.record.state == "connected" else None
 
 
+@contextmanager
+def _uninterrupted() -> Iterator[None]:
+    """For while some of the job's bytes are in our memory alone."""
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
+
+
 def _reconnect(sock: socket.socket, source: Address, target: Address) -> None:
     with suppress(OSError), options.changed(sock, socket.SOL_SOCKET, socket.SO_REUSEADDR, 1):
         ports.bind(sock, source)  # fails if the program bound it, and then it still has its port
@@ -197,11 +208,11 @@ def _between(sender: _End, receiver: _End) -> bytes:
         return data
     if finished or receiver.record.read_shut:
         raise receiver.live.not_now(_TOO_FULL)
-    with flow.hurried(sender.sock):
+    with _uninterrupted(), flow.hurried(sender.sock), suppress(OSError):
         data = flow.drain(receiver.sock, sender.sock)
-        if not flow.refill(sender.sock, receiver.sock, data):
-            raise _lost(sender.sock, receiver.record.local)
-    return data
+        if flow.refill(sender.sock, receiver.sock, data):
+            return data
+    raise _lost(sender.sock, receiver.record.local)
 
 
 def save_all(lives: Iterable[Live], saving: Saving) -> dict[int, TcpSocket]:

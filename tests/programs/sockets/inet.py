@@ -108,6 +108,31 @@ def stalled():
     assert hashlib.sha256(data).digest() == digest.digest()
 
 
+def busy():
+    """Short connections without rest, so that checkpoints meet them in every state."""
+    listener = listening(V4)
+
+    def serve():
+        while True:
+            with listener.accept()[0] as sock:
+                if not (request := read_all(sock)):
+                    return
+                sock.sendall(request)
+
+    def ask():
+        while not os.path.exists("go"):
+            with connected(listener) as sock:
+                sock.sendall(request := random.randbytes(random.choice([1, 999, 30000])))
+                sock.shutdown(SHUT_WR)
+                assert read_all(sock) == request
+
+    server, *clients = [check.fork(body) for body in (serve, ask, ask, ask)]
+    yield
+    assert not any(map(check.reap, clients))
+    connected(listener).close()
+    assert not check.reap(server)
+
+
 def plain_connection(host):
     left, right = pair(host)
     left.send(b"there")
@@ -297,6 +322,7 @@ GROUPS = {
     "full-fixed": [full(size, ending) for size in (20000, 200000) for ending in ("", "shut", "closed")],
     "queues": [accept_queue(V4, V4, [b"", b""]), accept_queue(V4, V4, [b"a" * 70000, b"", b"closed", b"shut"])],
     "stalled": [stalled()],
+    "busy": [busy()],
     "connecting": [connecting()],
     "udp": [datagrams(V4, V4), connected_datagrams(), shared_port(), multicast(), netlink()],
     "empty": [datagrams(V4, V4, [b"", b"a", b"", b"", b"b"])],
