@@ -76,7 +76,7 @@ static inline int ckpt_shows_no_tracer_(void) {
 /* A restart's pid namespace hides the tracer, but its first process is ours. The second look is for a restart
  * that came between the other two. */
 static inline int ckpt_is_surely_absent_(void) {
-    return ckpt_shows_no_tracer_() && ckpt_file_has_("/proc/1/comm", "ckpt\n") != 1 && ckpt_shows_no_tracer_();
+    return ckpt_shows_no_tracer_() && ckpt_file_has_("/proc/1/comm", "ckpt-init\n") != 1 && ckpt_shows_no_tracer_();
 }
 
 static inline void ckpt_queue_(struct ckpt_siginfo_ *info, int to_thread) {

@@ -10,7 +10,7 @@ _SECONDS = {
     **dict.fromkeys(("h", "hr", "hrs", "hour", "hours"), 3600.0),
     **dict.fromkeys(("d", "day", "days"), 86400.0),
 }
-_NUMBER = r"(\d+\.?\d*|\.\d+)"
+_NUMBER = r"(\d+(?:\.\d*)?|\.\d+)"
 
 
 def parse_duration(text: str) -> float:
@@ -20,10 +20,10 @@ def parse_duration(text: str) -> float:
     if re.fullmatch(_NUMBER, words):
         seconds = float(words)
     elif re.fullmatch(r"\d+(:[0-5]?\d){1,2}", words):
-        seconds = sum(int(part) * 60**place for place, part in enumerate(reversed(words.split(":"))))
+        seconds = sum(float(part) * 60**place for place, part in enumerate(reversed(words.split(":"))))
     elif re.fullmatch(r"\d+-\d+(:[0-5]?\d){0,2}", words):
         seconds = sum(
-            int(part) * unit for part, unit in zip(re.split("[-:]", words), (86400, 3600, 60, 1), strict=False)
+            float(part) * unit for part, unit in zip(re.split("[-:]", words), (86400, 3600, 60, 1), strict=False)
         )
     elif re.fullmatch(rf"({_NUMBER}\s*[a-z]+\s*)+", words):
         parts = re.findall(rf"{_NUMBER}\s*([a-z]+)", words)
@@ -46,9 +46,9 @@ def parse_size(text: str) -> int:
 def parse_signal(text: str) -> int:
     """The number of `usr1`, `SIGUSR1`, `10` or `RTMIN+2`, if a process can catch it."""
     name = text.strip().upper().removeprefix("SIG")
-    if match := re.fullmatch(r"(RTMIN|RTMAX)([+-]\d+)", name):
+    if match := re.fullmatch(r"(RTMIN|RTMAX)([+-]\d{1,9})", name):
         number = int(signal.Signals[f"SIG{match[1]}"]) + int(match[2])
-    elif name.isdecimal():
+    elif name.isdecimal() and len(name) < 10:
         number = int(name)
     else:
         number = int(signal.Signals.__members__.get(f"SIG{name}", 0))

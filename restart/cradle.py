@@ -206,7 +206,6 @@ def set_capabilities(effective: int, permitted: int, inheritable: int) -> Syscal
 
 def _blank_slate(inbox: int, stack_limit: int) -> None:
     """Runs in the seed. It stops for its tracer, or exits if that has died."""
-    libc.prctl(abi.PR_SET_NAME, procfs.INIT_NAME)
     os.dup2(inbox, INBOX)
     os.closerange(INBOX + 1, resource.getrlimit(resource.RLIMIT_NOFILE)[1])
     for number in signals.CATCHABLE:

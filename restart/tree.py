@@ -228,7 +228,7 @@ class Tree:
             remote = self.remotes[pid]
             remote.run(
                 [
-                    Syscall("prctl", abi.PR_SET_NAME, text(b"ckpt-init" if pid == _INIT else b"ckpt-parent")),
+                    Syscall("prctl", abi.PR_SET_NAME, text(procfs.INIT_NAME if pid == _INIT else b"ckpt-parent")),
                     Syscall("prctl", abi.PR_SET_CHILD_SUBREAPER, 1),
                     Syscall("chdir", text(b"/")),
                     *(Syscall("close", number) for number in range(INBOX, self.cradle.first_free)),

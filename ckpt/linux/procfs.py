@@ -9,7 +9,7 @@ from ckpt.errors import show
 from ckpt.linux.abi import NS, PROT_EXEC, PROT_READ, PROT_WRITE
 
 DELETED = b" (deleted)"
-INIT_NAME = b"ckpt"  # of the first process in a restart's pid namespace; ckpt.h knows it too
+INIT_NAME = b"ckpt-init"  # of the first process in a restart's pid namespace; ckpt.h knows it too
 
 
 def read(path: str | bytes) -> bytes:
