@@ -48,6 +48,7 @@ def parse_signal(text: str) -> int:
     name = text.strip().upper().removeprefix("SIG")
     if match := re.fullmatch(r"(RTMIN|RTMAX)([+-]\d{1,9})", name):
         number = int(signal.Signals[f"SIG{match[1]}"]) + int(match[2])
+        number = number if number >= signal.SIGRTMIN else 0
     elif name.isdecimal() and len(name) < 10:
         number = int(name)
     else:

@@ -8,7 +8,7 @@ import shlex
 import termios
 import time
 from contextlib import suppress
-from subprocess import DEVNULL
+from subprocess import DEVNULL, PIPE
 
 import pytest
 from harness import CHECKOUT, Pause, need
@@ -141,3 +141,13 @@ def test_the_bar_of_a_long_checkpoint_is_gone_before_the_message(job):
     terminal = Terminal(job, job.command, "checkpoint", process.pid)
     linger(pause, process)
     assert re.fullmatch(BAR.format("checkpointing") + "ckpt: checkpoint complete[^\r]*\r\n", terminal.finish())
+
+
+def test_the_main_commands_load_none_of_the_extras(job):
+    env = {"PYTHONPROFILEIMPORTTIME": "1"}
+    process = job.run("sh", "-c", ": >ready; read line", stdin=PIPE, stderr=PIPE, env=env)
+    process.until((job / "ready").exists)
+    asking = job.checkpoint(process, "--exit", env=env)
+    for loaded in (process.communicate()[1].decode(), asking.err, job.restart(env=env).finish(1).err):
+        assert "ckpt.cli.flags" in loaded
+        assert not re.findall(r"ckpt\.(?:api|program|diagnostics|cli\.progress|cli\.output)\b", loaded)

@@ -9,6 +9,9 @@ import time
 import pytest
 from harness import USER, Pause, need, need_attach, need_namespaces, need_root, status_field, unavailable
 
+from ckpt.arch import NATIVE
+from ckpt.linux import corefile
+
 
 def info(job, image=None):
     return json.loads(job.ckpt("info", "--json", image or job.image).out)
@@ -227,3 +230,9 @@ def test_a_dry_run_lists_the_rollback_and_changes_nothing(job):
     before = state()
     job.refused("input", options=["--dry-run"])
     assert state() == before
+
+
+def test_a_core_may_have_more_segments_than_its_header_can_count(job):
+    segments = [corefile.Segment(number << 16, 0, 4096, 0) for number in range(70000)]
+    core = job.write("core", corefile.lay_out(NATIVE.elf_machine, b"", segments, 4096)[0])
+    assert job.call(need("readelf"), "-lW", core).out.count(" LOAD ") == len(segments)

@@ -3,6 +3,7 @@
 import shutil
 
 import pytest
+from harness import CHECKOUT, need
 from systems.debian import NATIVE
 from systems.guests import FLAGS, boot, check, install, refusal, workplace
 from systems.vm import FOREIGN
@@ -33,3 +34,22 @@ def test_an_image_of_another_architecture_is_refused(guest, job):
     job.own(shutil.copy(job.image, directory))
     message = refusal(guest, "ckpt restart job.ckpt", directory).replace("x86-64", "x86_64")
     assert NATIVE in message and FOREIGN in message
+
+
+def test_an_image_of_another_architecture_can_be_looked_into(guest, job, tools):
+    directory = workplace(guest)
+    program = install(tools, "inside/debuggee.c", directory, FOREIGN, [*FLAGS[FOREIGN], "-static"])
+    check(guest, f"start {program}; checkpoint; crash", directory)
+    job.own(shutil.copy(directory / "job.ckpt", job.image))
+    assert FOREIGN in job.ckpt("info", job.image).out
+    job.ckpt("core", job.image, "-o", "core")
+    commands = ["-ex", "thread apply all bt", "-ex", "print shared"]
+    shown = job.call(need("gdb-multiarch"), "-nx", "-batch", *commands, program, "core").out
+    assert all(word in shown for word in ("main (", "first_worker (", "second_worker (", "shared memory")), shown
+
+
+def test_a_program_checkpoints_itself_through_the_header(guest, tools):
+    directory = workplace(guest)
+    program = install(tools, "inside/lives.c", directory, FOREIGN, [f"-I{CHECKOUT / 'ckpt'}"])
+    script = f"ckpt run -q {program} blocked exit now >out || test $? = 85; ckpt restart -q lives.ckpt >>out; cat out"
+    assert check(guest, script, directory).split()[-2:] == ["RESUMED", "CONTINUED"]
