@@ -2,6 +2,7 @@
 
 import errno
 import socket
+import struct
 import time
 from collections.abc import Collection
 from contextlib import suppress
@@ -53,6 +54,21 @@ def bind(sock: socket.socket, place: Address) -> None:
     sock.bind(sockets.native(sock.family, place))
 
 
+def _take(sock: socket.socket, place: Address) -> None:
+    """Has a TCP socket connect from this place if at all possible.
+
+    `connect` shares ports among connections, which `bind` then finds in use. Since Linux 6.3 it can be told its choice.
+    """
+    try:
+        bind(sock, place)
+    except OSError as error:
+        if error.errno != errno.EADDRINUSE:
+            raise
+        sock.setsockopt(socket.IPPROTO_IP, sockets.IP_LOCAL_PORT_RANGE, struct.pack("HH", place[1], place[1]))
+        sock.setsockopt(socket.IPPROTO_IP, sockets.IP_BIND_ADDRESS_NO_PORT, 1)
+        bind(sock, any_port(place))
+
+
 def refusal(protocol: str, place: Address, error: OSError) -> CkptError:
     what = f"the job had {protocol} port {place[1]} ({show(place)})"
     if error.errno == errno.EADDRINUSE:
@@ -82,8 +98,9 @@ def clear(places: Collection[Address]) -> None:
     Without privilege there is one way: a SYN from the old peer's address is answered with a stale ACK, that with a
     reset, and a reset ends TIME_WAIT (RFC 1337).
     """
+    numbers = {place[1] for place in places}
     for _ in range(_KNOCKS):  # the old peer's port may itself have to be cleared first
-        entries = sockets.tcp_entries()
+        entries = [each for each in sockets.tcp_entries() if each.local[1] in numbers]
         held = [holders for place in places if all(map(_is_remnant, holders := _holders(place, entries)))]
         if not sum(_knock(each) for holders in held for each in holders if each.state == sockets.TIME_WAIT):
             return
@@ -94,7 +111,7 @@ def _knock(remnant: TcpEntry) -> bool:
         sock.setblocking(False)
         sock.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         sock.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, sockets.ABORT)
-        sock.bind(remnant.peer)  # fails unless the old peer was on this host, and is gone
+        _take(sock, (*remnant.peer, 0))  # fails unless the old peer was on this host
         sock.connect_ex(remnant.local)
         return True
     return False

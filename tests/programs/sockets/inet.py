@@ -9,6 +9,7 @@ import socket
 import struct
 import sys
 import threading
+import time
 from socket import AF_INET, AF_INET6, IPPROTO_TCP, MSG_DONTWAIT, SHUT_WR, SO_RCVBUF, SO_SNDBUF, SOCK_DGRAM, SOL_SOCKET
 
 import check
@@ -109,7 +110,7 @@ def stalled():
 
 
 def busy():
-    """Short connections without rest, so that checkpoints meet them in every state."""
+    """One short connection after another, so that checkpoints meet them in every state."""
     listener = listening(V4)
 
     def serve():
@@ -117,6 +118,7 @@ def busy():
             with listener.accept()[0] as sock:
                 if not (request := read_all(sock)):
                     return
+                time.sleep(0.003)  # so that others wait to be accepted
                 sock.sendall(request)
 
     def ask():
@@ -125,6 +127,7 @@ def busy():
                 sock.sendall(request := random.randbytes(random.choice([1, 999, 30000])))
                 sock.shutdown(SHUT_WR)
                 assert read_all(sock) == request
+            time.sleep(0.002)  # or TIME_WAIT would use up the host's ports
 
     server, *clients = [check.fork(body) for body in (serve, ask, ask, ask)]
     yield
