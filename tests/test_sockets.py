@@ -10,7 +10,7 @@ from harness import need_attach
 GROUPS = [
     ("unix.py", "pairs", "empty"),
     ("unix.py", "files", "names"),
-    ("inet.py", "connections", "servers", "queues"),
+    ("inet.py", "connections", "servers", "queues", "shared"),
     ("inet.py", "full"),
     ("inet.py", "full-fixed"),
     ("inet.py", "connecting"),

@@ -5,11 +5,12 @@ import socket
 import struct
 import time
 from collections.abc import Collection
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 
 from ckpt import log
+from ckpt.descriptors.sockets import options
 from ckpt.errors import CkptError
-from ckpt.linux import sockets
+from ckpt.linux import abi, sockets
 from ckpt.linux.sockets import Address, TcpEntry
 
 WILDCARDS = ("0.0.0.0", "::")
@@ -54,19 +55,32 @@ def bind(sock: socket.socket, place: Address) -> None:
     sock.bind(sockets.native(sock.family, place))
 
 
-def _take(sock: socket.socket, place: Address) -> None:
-    """Has a TCP socket connect from this place if at all possible.
+def connect_from(sock: socket.socket, source: Address, target: Address) -> None:
+    """Begins a TCP connection, from a socket that does not block.
 
-    `connect` shares ports among connections, which `bind` then finds in use. Since Linux 6.3 it can be told its choice.
+    `connect` shares a port among connections, and `bind` then finds it in use. Since Linux 6.3, `connect` can be left
+    only that port to choose; before, it takes another.
     """
+    with ExitStack() as narrowed:
+        try:
+            with options.changed(sock, socket.SOL_SOCKET, socket.SO_REUSEADDR, 1):
+                bind(sock, source)
+        except OSError as error:
+            if error.errno != errno.EADDRINUSE:
+                raise
+            [only] = sockets.INT.unpack(struct.pack("HH", source[1], source[1]))
+            narrowed.enter_context(options.changed(sock, socket.IPPROTO_IP, sockets.IP_LOCAL_PORT_RANGE, only))
+            narrowed.enter_context(options.changed(sock, socket.IPPROTO_IP, sockets.IP_BIND_ADDRESS_NO_PORT, 1))
+            bind(sock, any_port(source))
+        if (code := sock.connect_ex(sockets.native(sock.family, target))) not in (0, errno.EINPROGRESS):
+            raise abi.os_error(code)
+
+
+def connect_preferably_from(sock: socket.socket, source: Address, target: Address) -> None:
     try:
-        bind(sock, place)
-    except OSError as error:
-        if error.errno != errno.EADDRINUSE:
-            raise
-        sock.setsockopt(socket.IPPROTO_IP, sockets.IP_LOCAL_PORT_RANGE, struct.pack("HH", place[1], place[1]))
-        sock.setsockopt(socket.IPPROTO_IP, sockets.IP_BIND_ADDRESS_NO_PORT, 1)
-        bind(sock, any_port(place))
+        connect_from(sock, source, target)
+    except OSError:  # the port is taken, or the socket has it already
+        sock.connect_ex(sockets.native(sock.family, target))
 
 
 def refusal(protocol: str, place: Address, error: OSError) -> CkptError:
@@ -111,8 +125,7 @@ def _knock(remnant: TcpEntry) -> bool:
         sock.setblocking(False)
         sock.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         sock.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, sockets.ABORT)
-        _take(sock, (*remnant.peer, 0))  # fails unless the old peer was on this host
-        sock.connect_ex(remnant.local)
+        connect_from(sock, (*remnant.peer, 0), (*remnant.local, 0))  # fails unless the old peer was on this host
         return True
     return False
 

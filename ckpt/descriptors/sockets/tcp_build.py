@@ -31,10 +31,8 @@ def _stand_in(place: Address) -> TcpSocket:
     return TcpSocket(NONE, ports.family_of(sockets.plain(place)[0]), place, write_shut=True)
 
 
-def _connect(sock: socket.socket, target: Address) -> None:
+def _await_connection(sock: socket.socket, target: Address) -> None:
     """Leaves the last step undone, so that a `connect` which the checkpoint interrupted succeeds when repeated."""
-    if (code := sock.connect_ex(sockets.native(sock.family, target))) not in (0, errno.EINPROGRESS):
-        raise OSError(code, errno.errorcode[code])
     if sockets.events(sock, select.POLLOUT, _HANDSHAKE) != select.POLLOUT:
         raise OSError(errno.ETIMEDOUT, f"no connection to {ports.show(target)} on this host")
 
@@ -43,9 +41,9 @@ def _join(client: TcpSocket, source: Address, server: TcpSocket, target: Address
     with _new(server) as listener, ExitStack() as failure:
         ports.bind(listener, target)
         sock = failure.enter_context(_new(client))
-        ports.bind(sock, source)
         listener.listen()
-        _connect(sock, sockets.address(listener.getsockname()))
+        ports.connect_from(sock, source, sockets.address(listener.getsockname()))
+        _await_connection(sock, target)
         while sockets.events(listener, select.POLLIN, _HANDSHAKE):
             accepted, origin = listener.accept()
             if sockets.plain(sockets.address(origin)) == sockets.plain(sockets.address(sock.getsockname())):
@@ -172,7 +170,8 @@ class _Builder:
         """A socket that is connected to itself."""
         sock = self._keep(record, _new(record))
         self._bind_somewhere(sock, record.local)
-        _connect(sock, sockets.address(sock.getsockname()))
+        sock.connect_ex(sock.getsockname())
+        _await_connection(sock, record.local)
         self._fill(sock, sock, record.unread, finished=record.write_shut)
         record.shut_down(sock)
 
@@ -198,8 +197,8 @@ class _Builder:
             else (ports.loopback(waiting.target)[0], *waiting.target[1:])
         )
         with _new(record) as sock:
-            self._bind_somewhere(sock, waiting.source)
-            _connect(sock, target)
+            ports.connect_preferably_from(sock, waiting.source, target)
+            _await_connection(sock, target)
             self._fill(sock, None, waiting.sent, finished=False)
             record.shut_down(sock)
             if waiting.client != NONE:
@@ -213,18 +212,16 @@ class _Builder:
                 sock.connect_ex(deaf.getsockname())
                 sockets.events(sock, select.POLLOUT, _HANDSHAKE)
         elif record.state == "connecting" and record.remote:
-            with suppress(OSError):
-                ports.bind(sock, record.local)
             # Nothing had been exchanged, so this is right wherever it leads; but not for a restart that is refused.
-            self._restoring.on_commit(partial(_begin_connecting, sock, record.remote))
+            self._restoring.on_commit(partial(_begin_connecting, sock, record.local, record.remote))
         elif record.local[0] not in ports.WILDCARDS:
             with suppress(OSError), options.changed(sock, socket.IPPROTO_IP, sockets.IP_BIND_ADDRESS_NO_PORT, 1):
                 ports.bind(sock, ports.any_port(record.local))
 
 
-def _begin_connecting(sock: socket.socket, target: Address) -> None:
+def _begin_connecting(sock: socket.socket, source: Address, target: Address) -> None:
     with options.not_blocking(sock):
-        sock.connect_ex(sockets.native(sock.family, target))
+        ports.connect_preferably_from(sock, source, target)
 
 
 def build(restoring: Restoring) -> dict[int, socket.socket]:

@@ -187,10 +187,8 @@ def _uninterrupted() -> Iterator[None]:
 
 
 def _reconnect(sock: socket.socket, source: Address, target: Address) -> None:
-    with suppress(OSError), options.changed(sock, socket.SOL_SOCKET, socket.SO_REUSEADDR, 1):
-        ports.bind(sock, source)  # fails if the program bound it, and then it still has its port
     with options.not_blocking(sock):
-        sock.connect_ex(sockets.native(sock.family, target))
+        ports.connect_preferably_from(sock, source, target)
     sockets.events(sock, select.POLLOUT, _HANDSHAKE)
 
 

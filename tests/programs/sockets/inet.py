@@ -1,5 +1,6 @@
 """TCP, UDP and netlink. Each case sets something up, yields for the checkpoints, and checks it."""
 
+import contextlib
 import errno
 import hashlib
 import os
@@ -134,6 +135,21 @@ def busy():
     assert not any(map(check.reap, clients))
     connected(listener).close()
     assert not check.reap(server)
+
+
+def shared_client_port():
+    """On a busy host, one port is the source of connections to several places."""
+    with bound(V4) as probe:
+        port = probe.getsockname()[1]
+    listeners, clients = [listening(V4) for _ in range(3)], [new(V4) for _ in range(3)]
+    for listener, client in zip(listeners, clients, strict=True):
+        with contextlib.suppress(OSError):  # IP_LOCAL_PORT_RANGE came with Linux 6.3
+            client.setsockopt(socket.IPPROTO_IP, 51, struct.pack("HH", port, port))
+        client.connect(listener.getsockname())
+        client.send(b"early")
+    before = names(*clients)
+    yield
+    assert names(*clients) == before and all(each.accept()[0].recv(9) == b"early" for each in listeners)
 
 
 def plain_connection(host):
@@ -326,6 +342,7 @@ GROUPS = {
     "queues": [accept_queue(V4, V4, [b"", b""]), accept_queue(V4, V4, [b"a" * 70000, b"", b"closed", b"shut"])],
     "stalled": [stalled()],
     "busy": [busy()],
+    "shared": [shared_client_port()],
     "connecting": [connecting()],
     "udp": [datagrams(V4, V4), connected_datagrams(), shared_port(), multicast(), netlink()],
     "empty": [datagrams(V4, V4, [b"", b"a", b"", b"", b"b"])],
