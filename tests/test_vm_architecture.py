@@ -53,3 +53,14 @@ def test_a_program_checkpoints_itself_through_the_header(guest, tools):
     program = install(tools, "inside/lives.c", directory, FOREIGN, [f"-I{CHECKOUT / 'ckpt'}"])
     script = f"ckpt run -q {program} blocked exit now >out || test $? = 85; ckpt restart -q lives.ckpt >>out; cat out"
     assert check(guest, script, directory).split()[-2:] == ["RESUMED", "CONTINUED"]
+
+
+def test_an_attached_job_survives_the_death_of_ckpt_in_an_injected_call(guest, tools):
+    directory = workplace(guest)
+    check(guest, "echo 0 >/proc/sys/kernel/yama/ptrace_scope", directory, root=True)
+    script = f"""
+        launch {install(tools, "process/signal_queues.c", directory, FOREIGN, FLAGS[FOREIGN])}; await test -e ready
+        CKPT_FAULT=inject=kill ckpt checkpoint $job --image job.ckpt || echo "ckpt exited $?"
+        finish
+    """
+    assert "ckpt exited 137" in check(guest, script, directory)
