@@ -13,7 +13,8 @@ from ckpt import arch
 from ckpt.arch import aarch64, x86_64
 from ckpt.arch.base import assemble
 from ckpt.errors import CkptError, Disturbed
-from ckpt.linux import procfs
+from ckpt.image.reader import Image
+from ckpt.linux import elf, procfs
 
 MACHINES = ["x86_64", "aarch64"]
 LISTINGS = [("x86_64", x86_64.STUB), ("x86_64", x86_64.CPUID), ("aarch64", aarch64.STUB), ("aarch64", aarch64.FAR_JUMP)]
@@ -161,3 +162,17 @@ def test_a_baseline_holds_the_libraries_without_a_warning(job, level):
     dispatched, core = json.loads(maths.out)
     assert core == kernels and all(re.match(allowed, name) for name in dispatched)
     assert not linker.err + maths.err
+
+
+def test_a_thread_that_only_reads_the_clock_is_saved_outside_the_vdso(job):
+    """Resumed in the middle, it would add the new time namespace's offset to a reading from the old."""
+    process = job.start("clocks.c")
+    for _ in range(5):
+        job.checkpoint(process)
+        with Image(bytes(job.image)) as image:
+            [saved], code = image.manifest.processes, image.manifest.host.vdso
+        [vdso] = (mapping for mapping in saved.mappings if mapping.name == b"[vdso]")
+        offsets = {thread.registers[arch.NATIVE.pc] - vdso.start for thread in saved.threads}
+        assert {offset for offset in offsets if 0 <= offset < len(code)} <= set(elf.functions(code).values())
+    job.complete(process)
+    job.complete(job.restart())

@@ -4,19 +4,19 @@ import os
 import signal
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 
 from ckpt.arch import NATIVE
 from ckpt.errors import CkptError, Disturbed
 from ckpt.linux import procfs, ptrace
 from ckpt.ranges import Range
-from ckpt.tracee import interrupted, sleep
+from ckpt.tracee import interrupted, sleep, turnstile
 from ckpt.tracee.tasks import Process, Thread
 from ckpt.tracee.tracer import GONE, Tracer
 
 PATIENCE = 60.0  # for a thread in an uninterruptible wait, such as on a slow file server
 VFORK_PATIENCE = 2.0
-_VDSO_ATTEMPTS = 200
+_VDSO_ATTEMPTS, _LUCKY_ATTEMPTS = 200, 3
 
 
 class Freeze:
@@ -49,11 +49,12 @@ class Freeze:
         tracer.freezing = True
         if self._attach_to is not None:
             self._seize(self._attach_to)
-        for attempt in range(_VDSO_ATTEMPTS, -1, -1):
-            while not (self._hold_all() and self._examine_all() and self._find_family()):
-                pass
-            if not attempt or not self._step_out_of_vdso():
-                break
+        self._settle()
+        self._leave_vdso()
+
+    def _settle(self) -> None:
+        while not (self._hold_all() and self._examine_all() and self._find_family()):
+            pass
 
     def thaw(self) -> None:
         """Lets the job go on, except for threads that wait for an answer from ckpt."""
@@ -157,22 +158,35 @@ class Freeze:
             self._vdsos[key] = procfs.vdso(process.first.tid)
         return self._vdsos[key]
 
-    def _step_out_of_vdso(self) -> bool:
-        """Lets threads run on for an instant if they are reading the clock, which they could not finish elsewhere."""
+    def _in_vdso(self) -> list[Thread]:
         inside = []
         for thread in self._threads():
             if thread.context and not thread.context.call and not thread.stopped_by and not thread.kept:
                 with suppress(*GONE, PermissionError):
-                    start, end = self._vdso(thread.process)
-                    if start <= thread.context.registers[NATIVE.pc] < end:
+                    vdso, counter = self._vdso(thread.process), thread.context.registers[NATIVE.pc]
+                    if vdso[0] <= counter < vdso[1] and counter not in turnstile.entries(thread.process, vdso):
                         inside.append(thread)
-        self.tracer.freezing = False
-        for thread in inside:
-            self.tracer.release(thread)
-        self.tracer.freezing = True
-        if inside:
-            time.sleep(0.00005)
-        return bool(inside)
+        return inside
+
+    def _leave_vdso(self) -> None:
+        """Lets threads run on for an instant if they are reading the clock, which they could not finish elsewhere."""
+        tracer = self.tracer
+        for attempt in range(_VDSO_ATTEMPTS):
+            if not (inside := self._in_vdso()):
+                return
+            with ExitStack() as turnstiles:
+                if attempt >= _LUCKY_ATTEMPTS and not tracer.attached:
+                    for process in {thread.process for thread in inside}:
+                        entries = sorted(turnstile.entries(process, self._vdso(process)))
+                        turnstiles.enter_context(turnstile.closed(tracer, process, entries))
+                tracer.freezing = False
+                for thread in inside:
+                    tracer.release(thread)
+                tracer.freezing = True
+                time.sleep(0.00005)
+                self._settle()
+        if inside := self._in_vdso():
+            raise Disturbed(f"{procfs.name(inside[0].tid)} was in the middle of reading the clock at every attempt")
 
 
 def _attach_refusal(tid: int) -> CkptError:
