@@ -9,7 +9,7 @@ from contextlib import suppress
 from ckpt.errors import CkptError, Obstacles, reason, show
 from ckpt.image import content
 from ckpt.image.pool import Pool
-from ckpt.image.records import File, Manifest, Tree
+from ckpt.image.records import Chunk, File, Manifest, Tree
 from ckpt.image.store import Store
 from ckpt.linux import libc, procfs
 from restart import writers
@@ -75,6 +75,12 @@ class FilePlans:
             if plan.action in (Action.RECREATE, Action.REWRITE, Action.CUT):
                 yield f"{plan.action.value} {show(plan.path)} ({plan.record.size} bytes)"
         yield from (f"move aside {show(path)}, which is newer than the checkpoint" for path in self.strays)
+
+    def unused_chunks(self) -> Iterator[Chunk]:
+        """The stored content that this host's own files make unnecessary."""
+        for index, record in enumerate(self._manifest.files):
+            if index not in self.plans or self.plans[index].action in (Action.USE, Action.CUT):
+                yield from record.content or ()
 
     def _guarded(self, step: Callable[[Plan], None], plan: Plan) -> None:
         try:

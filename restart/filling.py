@@ -63,8 +63,11 @@ class _HugePages:
         self._usable = not failed and time.monotonic() - began < 0.05 + ranges.total(wanted) / _SLOWEST
 
 
-def fill(image: Image, processes: Iterable[tuple[Process, Remote]]) -> None:
-    """This thread, which alone can make calls in the job, prepares memory just ahead of those that fill it."""
+def fill(image: Image, processes: Iterable[tuple[Process, Remote]], unused: Iterable[Chunk]) -> None:
+    """This thread, which alone can make calls in the job, prepares memory just ahead of those that fill it.
+
+    The `unused` chunks are only checked, so that a damaged image is refused wherever the damage lies.
+    """
     ready: queue.SimpleQueue[tuple[Chunk, Sink] | None] = queue.SimpleQueue()
     failures: list[BaseException] = []
 
@@ -77,6 +80,8 @@ def fill(image: Image, processes: Iterable[tuple[Process, Remote]]) -> None:
     reader = threading.Thread(target=read, daemon=True)
     reader.start()
     try:
+        for chunk in unused:
+            ready.put((chunk, lambda pieces, data: None))
         huge = _HugePages()
         for process, remote in processes:
             chunks, candidates, done = (

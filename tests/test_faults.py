@@ -7,7 +7,7 @@ import signal
 from subprocess import DEVNULL
 
 import pytest
-from harness import COMPLETE, Pause, need, need_attach, status_field, wait_until
+from harness import COMPLETE, Pause, need, need_attach, need_root, status_field, wait_until
 
 POINTS = ["frozen", "inject", "captured", "write", "sync", "rename"]
 ERRORS = [*(f"{point}=EIO" for point in POINTS), "write=ENOSPC", "write=EDQUOT", "sync=ENOSPC", "rename=EROFS"]
@@ -197,3 +197,17 @@ def test_a_damaged_image_is_refused_or_right(job, seed):
         else:
             job.complete(job.restart())
     assert refusals
+
+
+def test_a_disk_that_really_fills_up(job):
+    need_root()
+    mount = 'mkdir small && mount -t tmpfs -o size=12m,mode=777 none small && exec "$@"'
+    user = ["setpriv", "--reuid=65534", "--regid=65534", "--clear-groups"]
+    run = [job.command, "run", "--image", "small/job.ckpt", "--no-code", *job.program("heap.c"), 8]
+    process = job.ready(job.spawn("unshare", "--mount", "sh", "-c", mount, "-", *user, *run, root=True))
+    job.checkpoint(process)
+    assert "No space left" in job.checkpoint(process, status=125).err
+    small = f"/proc/{process.pid}/cwd/small"
+    assert os.listdir(small) == ["job.ckpt"]
+    job.ckpt("verify", f"{small}/job.ckpt")
+    job.complete(process)

@@ -1,9 +1,11 @@
 """A restart on another sort of host, after an upgrade, in another directory, or with another clock."""
 
+import os
 import shutil
+import signal
 
 import pytest
-from harness import children, need, need_namespaces, need_root, unavailable
+from harness import COMPLETE, children, need, need_namespaces, need_root, unavailable
 
 # What may happen to a file of code; `new` is another version of it.
 UPGRADES = {"replaced": "mv new {}", "rebuilt-in-place": "cat new >{}", "missing": "rm {}"}
@@ -133,3 +135,18 @@ def test_a_job_restarts_without_its_elf_interpreter(job, each_host):
     (job / "loader").unlink()
     job.overrun(job.ping(job.restart()))
     job.complete(job.restart())
+
+
+def test_translated_ids_do_not_collide_with_new_ones(job):
+    def in_a_container(*arguments):
+        """Its pids start from 1, so the second life is given those that the first one had."""
+        container = ["unshare", "--pid", "--fork", "--mount-proc", "setpriv", "--reuid=65534", "--regid=65534"]
+        return job.spawn(*container, "--clear-groups", *job.program("confine.c"), job.command, *arguments, root=True)
+
+    need_root()
+    need_namespaces()
+    process = job.ready(in_a_container("run", "--image", job.image, *job.program("new_ids.c")))
+    os.kill(children(process.pid)[0], signal.SIGUSR2)
+    process.says(COMPLETE)
+    job.kill(process)
+    job.complete(in_a_container("restart", job.image))

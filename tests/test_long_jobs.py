@@ -1,0 +1,210 @@
+"""What a job on a cluster needs, without the cluster: --resume, --exit-on, --time-limit, hooks and events."""
+
+import json
+import os
+import signal
+from contextlib import suppress
+
+import pytest
+from harness import COMPLETE, Pause, descendants, need_namespaces
+
+RESUME = ["--resume", "--exit-on", "TERM"]
+
+
+def again(job, *arguments, options=RESUME, **spawn):
+    return job.run(*job.program("heap.c"), *arguments, options=options, **spawn)
+
+
+def evict(process):
+    process.terminate()
+    process.finish(85)
+
+
+def damage(path):
+    content = bytearray(path.read_bytes())
+    content[5000] ^= 1
+    path.write_bytes(content)
+
+
+def test_the_same_line_starts_and_resumes(job, each_host):
+    evict(job.ping(job.ready(again(job))))
+    evict(job.ping(again(job)))
+    assert job.complete(again(job)).out == "2\n"
+
+
+def test_the_image_of_another_command_is_refused(job):
+    evict(job.ready(again(job, 1)))
+    before = job.image.read_bytes()
+    assert "another command" in again(job, 2).finish(125).err
+    assert job.image.read_bytes() == before
+
+
+def test_a_damaged_image_is_never_a_fresh_start(job):
+    evict(job.ready(again(job)))
+    damage(job.image)
+    assert "damaged" in again(job).finish(125).err
+    assert not (job / "ready").exists()
+
+
+def test_a_damaged_image_falls_back_to_a_kept_one(job):
+    process = job.ready(again(job, options=[*RESUME, "--keep", "2"]))
+    job.checkpoint(job.ping(process))
+    evict(job.ping(process))
+    damage(job.image)
+    process = job.complete(again(job))
+    assert process.out == "1\n" and "damaged" in process.err and "job.ckpt.1" in process.err
+
+
+def test_a_finished_job_starts_afresh_and_says_so(job):
+    evict(job.ping(job.ready(again(job))))
+    job.complete(again(job))
+    process = job.complete(job.ready(again(job)))
+    assert process.out == "0\n" and "finished" in process.err
+
+
+def test_a_job_that_failed_is_neither_resumed_nor_thrown_away(job):
+    command = (1, "sh", "-c", "exit 3")
+    evict(job.ready(again(job, *command)))
+    process = job.verify(again(job, *command))
+    job.write("end")
+    process.finish(3)
+    assert "status 3" in again(job, *command).finish(125).err
+
+
+def test_a_job_that_was_killed_by_a_signal_is_resumed(job):
+    process = job.ready(again(job, options=["--resume"]))
+    job.checkpoint(job.ping(process))
+    process.terminate()
+    process.finish(-signal.SIGTERM)
+    assert job.complete(again(job)).out == "1\n"
+
+
+def sleeper(job, seconds, *options, **spawn):
+    process = job.spawn(job.command, "run", *options, "sleep", seconds, **spawn)
+    process.find("sleep")
+    return process
+
+
+def test_two_jobs_in_one_directory_get_an_image_each(job):
+    first = sleeper(job, 600)
+    job.checkpoint(first)
+    job.checkpoint(sleeper(job, 600), "--exit")
+    job.crash(first)
+    job.checkpoint(sleeper(job, 700))
+    assert sorted(path.name for path in job.dir.iterdir()) == ["sleep.2.ckpt", "sleep.3.ckpt", "sleep.ckpt"]
+
+
+def test_an_image_in_use_is_refused(job):
+    process = job.start("heap.c")
+    assert str(process.pid) in again(job).finish(125).err
+    job.complete(process)
+
+
+def test_array_tasks_get_an_image_each(job):
+    for task in "12":
+        job.checkpoint(sleeper(job, 600, "--resume", env={"SLURM_ARRAY_TASK_ID": task}))
+    assert sorted(path.name for path in job.dir.iterdir()) == ["sleep.task1.ckpt", "sleep.task2.ckpt"]
+
+
+def test_an_image_that_a_job_elsewhere_has_written_is_not_replaced(job):
+    process = job.start("heap.c")
+    job.checkpoint(sleeper(job, 600), "--exit")
+    theirs = (job / "sleep.ckpt").rename(job.image).read_bytes()
+    assert "another job" in job.checkpoint(process, status=125).err
+    assert job.image.read_bytes() == theirs
+
+
+@pytest.mark.parametrize("restarted", [False, True])
+def test_a_signal_that_reaches_the_job_first_does_not_harm_it(job, each_host, restarted):
+    process = job.start("tree/pipes.py", options=RESUME)
+    if restarted:
+        evict(process)
+        process = job.ping(job.restart("--exit-on", "TERM"))
+    for pid in (*reversed(descendants(process.pid)), process.pid):
+        with suppress(ProcessLookupError):  # the first of them may already have ended the job
+            os.kill(pid, signal.SIGTERM)
+    process.finish(85)
+    job.complete(job.restart())
+
+
+@pytest.mark.parametrize("point", ["frozen", "write", "restart-memory"])
+def test_the_signal_may_come_in_the_middle_of_something_else(job, each_host, point):
+    evict(job.ready(again(job)))
+    pause = Pause(job, point)
+    process = again(job, env=pause.env)
+    if point != "restart-memory":
+        job.ping(process).send_signal(signal.SIGUSR2)
+    with pause.reached(process):
+        for pid in (*descendants(process.pid), process.pid):
+            os.kill(pid, signal.SIGTERM)
+    process.finish(85)
+    job.complete(job.restart())
+
+
+def test_if_the_last_checkpoint_fails_sigterm_has_its_usual_effect(job):
+    process = job.ready(again(job, env={"CKPT_FAULT": "sync=EIO"}))
+    process.terminate()
+    assert COMPLETE not in process.finish(-signal.SIGTERM).err
+
+
+def test_if_a_checkpoint_on_a_warning_fails_the_job_goes_on(job):
+    process = job.start("heap.c", options=["--exit-on", "USR1"], env={"CKPT_FAULT": "sync=EIO"})
+    process.send_signal(signal.SIGUSR1)
+    process.says("checkpoint failed")
+    job.complete(process)
+
+
+def test_exit_on_tstp(job):
+    process = job.start("heap.c", options=["--exit-on", "TSTP"])
+    os.killpg(process.pid, signal.SIGTSTP)
+    process.finish(85)
+    job.complete(job.restart())
+
+
+def test_the_jobs_own_sigterm_is_not_a_request(job):
+    job.run("sh", "-c", "sleep 600 & kill $!; wait $!", options=RESUME).finish(128 + signal.SIGTERM)
+    assert not job.image.exists()
+
+
+def test_a_time_limit_stops_the_job_in_time(job):
+    job.start("heap.c", options=["--time-limit", "2s"]).finish(85)
+    job.complete(job.restart())
+
+
+def test_the_hook_runs_after_each_durable_checkpoint(job):
+    hook = ["--on-checkpoint", 'cp "$CKPT_IMAGE" part && mv part "copy-$(ls | grep -c ^copy)"']
+    process = job.start("heap.c", options=[*RESUME, *hook])
+    job.checkpoint(job.ping(process))
+    process.until((job / "copy-0").exists)
+    evict(job.ping(process))
+    assert [job.complete(job.restart(image=job / f"copy-{n}")).out for n in (0, 1)] == ["1\n", "2\n"]
+
+
+def test_a_failing_hook_is_reported_and_harms_nothing(job):
+    process = job.start("heap.c", options=["--on-checkpoint", "exit 4"])
+    job.checkpoint(process)
+    process.says("status 4")
+    job.complete(process)
+
+
+def test_events_are_json_lines(job):
+    options = [*RESUME, "--events", "events", "--track", "."]
+    process = job.ready(again(job, options=options, env={"CKPT_FAULT": "sync=EIO@1"}))
+    job.checkpoint(process, status=125)
+    evict(process)
+    job.complete(job.ping(again(job, options=options)))
+    events = [json.loads(line) for line in job.read("events").splitlines()]
+    assert [each["event"] for each in events] == ["start", "checkpoint-failed", "checkpoint", "exit", "restart", "exit"]
+    assert events[2]["size"] == job.image.stat().st_size and [events[n]["status"] for n in (3, 5)] == [85, 0]
+
+
+def test_a_daemon_outlives_the_program_as_it_would_without_ckpt(job):
+    need_namespaces()
+    script = "(touch ready; until [ -e later ]; do sleep .01; done; touch done) & until [ -e go ]; do sleep .01; done"
+    process = job.ready(job.run("sh", "-c", script))
+    job.checkpoint(process, "--exit")
+    job.write("go")
+    process.finish(85)
+    job.restart().finish()
+    job.write("later")
+    job.call("sh", "-c", "until [ -e done ]; do sleep .01; done")
