@@ -118,7 +118,6 @@ class Loader:
         return self._result(tree)
 
     def _fill_memory(self, tree: Tree) -> None:
-        self._image.meter.expected = self._image.meter.done + sum(c.size for p, _ in tree.live() for c in p.pages)
         faults.point("restart-memory")
         filling.fill(self._image, tree.live(), self.plans.unused_chunks())
         for process, remote in tree.live():

@@ -16,7 +16,7 @@ from collections.abc import Callable
 from ckpt.arch import NATIVE
 from ckpt.errors import CkptError, reason
 from ckpt.image.pool import aligned_buffer
-from ckpt.linux import abi, libc, pagemap, procfs, ptrace, seccomp
+from ckpt.linux import abi, libc, pagemap, procfs, ptrace, seccomp, userfaults
 
 _PATIENCE = 20.0
 _CHOSEN_PID, _CLOCK_SHIFT = 250, 1000
@@ -151,8 +151,8 @@ def pagemap_scan() -> None:
 def write_protection() -> None:
     memory, start, span = _two_pages()
     memory[abi.PAGE] = 1
-    userfaultfd = libc.syscall("userfaultfd", pagemap.UFFD_FLAGS)
-    pagemap.enable_watching(userfaultfd)
+    userfaultfd = libc.syscall("userfaultfd", userfaults.OPEN_FLAGS)
+    userfaults.enable(userfaultfd, userfaults.WATCHING)
     pagemap.watch(userfaultfd, os.getpid(), span)
     memory[abi.PAGE] = 2
     _require(pagemap.scan(os.getpid(), span).unwritten == [(start, start + abi.PAGE)], "it misreports a write")

@@ -3,17 +3,15 @@
 import os
 from array import array
 from collections.abc import Sequence
-from contextlib import suppress
 from typing import NamedTuple
 
 from msgspec import structs
 
 from ckpt.dump.subject import Subject
 from ckpt.image.records import Chunk, Layer, Manifest, Piece, Stamp
-from ckpt.linux import pagemap
+from ckpt.linux import pagemap, userfaults
 from ckpt.ranges import Range
 from ckpt.tracee import passing
-from ckpt.tracee.remote import Syscall
 from ckpt.tracee.tasks import Process
 
 _LONGEST_CHAIN = 8
@@ -79,7 +77,7 @@ class Watchers:
         """Starts noting writes afresh. False where the host offers no way."""
         space = (subject.process, subject.process.execs)
         if space not in self._descriptors:
-            self._descriptors[space] = _open(subject)
+            self._descriptors[space] = passing.open_userfaultfd(subject.remote, userfaults.WATCHING)
         if (descriptor := self._descriptors[space]) is None:
             return False
         try:
@@ -94,20 +92,3 @@ class Watchers:
         for space in self._descriptors.keys() - set(spaces):
             if (descriptor := self._descriptors.pop(space)) is not None:
                 os.close(descriptor)
-
-
-def _open(subject: Subject) -> int | None:
-    [number] = subject.remote.run([Syscall("userfaultfd", pagemap.UFFD_FLAGS, check=False)])
-    if number < 0:
-        return None
-    try:
-        descriptor = passing.fetch(subject.remote, number)
-    except OSError:
-        return None
-    finally:
-        subject.remote.call("close", number)
-    with suppress(OSError):
-        pagemap.enable_watching(descriptor)
-        return descriptor
-    os.close(descriptor)
-    return None

@@ -67,7 +67,8 @@ def _mentioned(subject: Subject, names: Collection[bytes]) -> set[bytes]:
     """Those of the names that stand at the end of a path in the process's memory."""
     lengths = {len(name) for name in names}
     prefixes = {b"/" + name[:_PREFIX] for name in names}
-    buffer, found, tail = aligned_buffer(CHUNK), set(), b""
+    buffer, tail = aligned_buffer(CHUNK), b""
+    found: set[bytes] = set()
     for batch in ranges.batches(_searched(subject), CHUNK):
         subject.remote.memory.gather(batch, buffer)
         data = tail + buffer[: ranges.total(batch)]

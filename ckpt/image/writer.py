@@ -18,7 +18,6 @@ from ckpt.image.pool import CHUNK, Meter, Pool, Progress, aligned_buffer
 from ckpt.image.records import LZ4, RAW, Chunk, Compression, Manifest, Piece
 
 _RESERVE = 256 << 20
-_FLUSH = 16 << 20
 
 
 class Source(NamedTuple):
@@ -39,8 +38,8 @@ class Writer:
         self.pool = Pool(buffer_size)
         self._disk = Disk(descriptor)
         self._compressor = Compressor(compression)
-        self._lock, self._flushing = threading.Lock(), threading.Lock()
-        self._reserved = self._written = self._flushed = self._writing = 0
+        self._lock = threading.Lock()
+        self._reserved = self._written = self._writing = 0
         self._busy_since = self._busy_time = 0.0
 
     def store(self, sources: Iterable[Source]) -> None:
@@ -71,7 +70,6 @@ class Writer:
                 self._busy_since = time.monotonic()
             self._writing += 1
         self._disk.write(data, offset)
-        self._flush_now_and_then()
         with self._lock:
             now = time.monotonic()
             self._writing -= 1
@@ -80,15 +78,6 @@ class Writer:
             self._busy_since = now
             self._compressor.note_disk_speed(self._written / max(self._busy_time, 1e-9))
         return offset
-
-    def _flush_now_and_then(self) -> None:
-        """Direct writes may still sit in a cache below us. Emptying it as we go leaves the final sync little to do."""
-        if self._written >= self._flushed + _FLUSH and self._flushing.acquire(blocking=False):
-            try:
-                self._flushed = self._written
-                os.fdatasync(self._disk.descriptor)
-            finally:
-                self._flushing.release()
 
     def finish(self, manifest: Manifest) -> None:
         """Completes the file. It is not yet durable."""

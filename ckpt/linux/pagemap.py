@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from ckpt import ranges
-from ckpt.linux import libc, procfs
+from ckpt.linux import libc, procfs, userfaults
 from ckpt.linux.abi import PAGE
 from ckpt.ranges import Range
 
@@ -29,10 +29,6 @@ _ENTRY_KINDS = b"".join(
 )
 _ENTRIES = 1 << 17
 _VAST = 16 << 30  # above this size, reading smaps first is likely to pay
-
-UFFD_FLAGS = os.O_CLOEXEC | os.O_NONBLOCK | 1  # UFFD_USER_MODE_ONLY, which needs no privilege
-_UFFDIO_API, _UFFDIO_REGISTER, _UFFD_API = 0xC018AA3F, 0xC020AA00, 0xAA
-_FEATURE_WP_UNPOPULATED, _FEATURE_WP_ASYNC, _MODE_WP = 1 << 13, 1 << 15, 2
 
 
 class Pages(NamedTuple):
@@ -113,15 +109,10 @@ def scan(pid: int, areas: Sequence[Range]) -> Pages:
             return _by_reading(pid, pagemap, areas)
 
 
-def enable_watching(userfaultfd: int) -> None:
-    """Has the kernel resolve write-protection faults by itself, leaving only a mark (Linux 6.7)."""
-    fcntl.ioctl(userfaultfd, _UFFDIO_API, struct.pack("3Q", _UFFD_API, _FEATURE_WP_ASYNC | _FEATURE_WP_UNPOPULATED, 0))
-
-
 def watch(userfaultfd: int, pid: int, areas: Sequence[Range]) -> None:
     """Write-protects the populated pages of anonymous mappings, so that the next scan tells which were written."""
-    for start, end in areas:
-        fcntl.ioctl(userfaultfd, _UFFDIO_REGISTER, struct.pack("4Q", start, end - start, _MODE_WP, 0))
+    for area in areas:
+        userfaults.register(userfaultfd, area, userfaults.MODE_WRITE_PROTECT)
     if areas:
         with libc.closing(os.open(f"/proc/{pid}/pagemap", os.O_RDONLY | os.O_CLOEXEC)) as pagemap:
             _scan(pagemap, (areas[0][0], areas[-1][1]), _PROTECT_MATCHING, _PRESENT)

@@ -7,7 +7,7 @@ import socket
 import struct
 from collections.abc import Sequence
 
-from ckpt.linux import abi, libc, procfs
+from ckpt.linux import abi, libc, procfs, userfaults
 from ckpt.tracee.remote import Placed, Remote, Syscall
 
 
@@ -50,3 +50,21 @@ def fetch(remote: Remote, number: int) -> int:
         descriptor = socket.recv_fds(inbox, 1, 1)[1][0]
     os.set_inheritable(descriptor, False)
     return descriptor
+
+
+def open_userfaultfd(remote: Remote, features: int) -> int | None:
+    """A userfaultfd for the process's memory, which only we hold; None where the host offers none."""
+    [number] = remote.run([Syscall("userfaultfd", userfaults.OPEN_FLAGS, check=False)])
+    if number < 0:
+        return None
+    descriptor = None
+    try:
+        descriptor = fetch(remote, number)
+        userfaults.enable(descriptor, features)
+        return descriptor
+    except OSError:
+        if descriptor is not None:
+            os.close(descriptor)
+        return None
+    finally:
+        remote.call("close", number)
