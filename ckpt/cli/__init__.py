@@ -1,6 +1,7 @@
 """The `ckpt` command. Each subcommand is a module with EXAMPLES, `configure(parser)` and `execute(arguments)`."""
 
 import argparse
+import gc
 import importlib
 import os
 import sys
@@ -80,6 +81,7 @@ def _prefer_our_modules() -> None:
 
 def main() -> int:
     try:
+        gc.set_threshold(100_000)  # imports and manifests make many objects and little garbage
         _prefer_our_modules()
         status = _dispatch(sys.argv[1:])
         if sys.stdout:

@@ -34,6 +34,7 @@ def aligned_buffer(size: int) -> memoryview:
 
 class Pool:
     def __init__(self, buffer_size: int = CHUNK) -> None:
+        libc.keep_freed_memory(4 * buffer_size)  # lz4 allocates for every chunk
         self._buffer_size = buffer_size
         self._spare: list[memoryview] = []
 

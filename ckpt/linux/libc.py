@@ -13,6 +13,8 @@ from ckpt.linux.abi import os_error
 library = ctypes.CDLL(None, use_errno=True)
 library.syscall.restype = ctypes.c_long
 
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+
 Argument = int | bytes | ctypes.Array[ctypes.c_char]
 
 
@@ -64,6 +66,13 @@ def filesystem_type(path: bytes) -> int:
     result = buffer(256)
     call("statfs", path, result)
     return int.from_bytes(result.raw[:4], "little")
+
+
+def keep_freed_memory(size: int) -> None:
+    """Has malloc reuse blocks of up to `size` bytes, instead of returning them and faulting them in again."""
+    if mallopt := getattr(library, "mallopt", None):
+        mallopt(_M_MMAP_THRESHOLD, size)
+        mallopt(_M_TRIM_THRESHOLD, 2 * size)
 
 
 def raise_descriptor_limit() -> None:

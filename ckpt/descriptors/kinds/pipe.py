@@ -65,7 +65,12 @@ class Pipe(Kind):
             capacity = fcntl.fcntl(descriptor, fcntl.F_GETPIPE_SZ)
             unread = _peek(descriptor, capacity) if reader else []
             one_sided = not reader or not any(end.writable for end in ends)
-            if one_sided and not _events(descriptor) & (select.POLLHUP | select.POLLERR):
+            # A FIFO that has never had a writer looks just like one that has, and is found again by its name.
+            if (
+                one_sided
+                and not file.link.startswith(b"/")
+                and not _events(descriptor) & (select.POLLHUP | select.POLLERR)
+            ):
                 saving.warn(f"{file}, leads outside the job; after a restart its other end will be closed")
         packets = len(unread) > 1 or any(end.flags & os.O_DIRECT for end in ends)
         path = file.path if file.link.startswith(b"/") else None
