@@ -115,9 +115,7 @@ def restore_limits(process: records.Process, pid: int, notice: Callable[[str], N
             resource.prlimit(pid, which, wanted)
         if wanted[0] != soft and which not in _HOST_SIZED:
             was = "unlimited" if soft == resource.RLIM_INFINITY else soft
-            notice(
-                f"warning: the job's {_LIMIT_NAMES.get(which, which)} was {was}; this host allows only {wanted[0]}"
-            )
+            notice(f"warning: the job's {_LIMIT_NAMES.get(which, which)} was {was}; this host allows only {wanted[0]}")
 
 
 def restore_threads(process: records.Process, remote: Remote, tree: Tree) -> None:
@@ -137,7 +135,10 @@ def restore_threads(process: records.Process, remote: Remote, tree: Tree) -> Non
         calls = [
             Syscall("prctl", abi.PR_SET_NAME, text(record.name)),
             Syscall("set_tid_address", record.tid_address),
-            *(Syscall(name, *arguments, check=False) for name, arguments in NATIVE.preparations(process.register_permissions)),
+            *(
+                Syscall(name, *arguments, check=False)
+                for name, arguments in NATIVE.preparations(process.register_permissions)
+            ),
             *privileges,
         ]
         if record.robust_list[0]:

@@ -1,16 +1,18 @@
 """The examples in the manual run as they are written."""
 
 import re
+import shutil
 
 import pytest
-from harness import CHECKOUT, need
+from harness import CHECKOUT, SAMPLES, need
 
 
-@pytest.mark.parametrize("page", ["commands.md", "api.md"])
+@pytest.mark.parametrize("page", ["README.md", "docs/commands.md", "docs/api.md"])
 def test_the_examples_run(job, page):
     need("gdb"), need("cc")
+    shutil.copytree(SAMPLES, job / "samples")
     script, promised = "", []
-    for language, code in re.findall(r"(?ms)^```(\w+)\n(.*?)^```", (CHECKOUT / "docs" / page).read_text()):
+    for language, code in re.findall(r"(?ms)^```(\w+)\n(.*?)^```", (CHECKOUT / page).read_text()):
         if language == "sh":
             script += code
             promised += (word for line in re.findall("# prints (.*)", code) for word in re.findall('"(.*?)"', line))
