@@ -6,7 +6,7 @@ import signal
 from contextlib import suppress
 
 import pytest
-from harness import COMPLETE, Pause, descendants, need_namespaces
+from harness import COMPLETE, Pause, descendants
 
 RESUME = ["--resume", "--exit-on", "TERM"]
 
@@ -77,6 +77,17 @@ def test_a_job_that_was_killed_by_a_signal_is_resumed(job):
     process.terminate()
     process.finish(-signal.SIGTERM)
     assert job.complete(again(job)).out == "1\n"
+
+
+def test_a_job_that_exits_0_because_it_was_told_to_end_is_resumed(job):
+    script = "trap 'exit 0' TERM; touch ready; until [ -e go ]; do sleep .01; done; echo once"
+    process = job.ready(job.run("sh", "-c", script, options=["--resume"]))
+    job.checkpoint(process)
+    process.terminate()
+    process.finish()
+    job.write("go")
+    assert job.run("sh", "-c", script, options=["--resume"]).finish().out == "once\n"
+    assert not (job / "ready").exists()
 
 
 def sleeper(job, seconds, *options, **spawn):
@@ -198,8 +209,7 @@ def test_events_are_json_lines(job):
     assert events[2]["size"] == job.image.stat().st_size and [events[n]["status"] for n in (3, 5)] == [85, 0]
 
 
-def test_a_daemon_outlives_the_program_as_it_would_without_ckpt(job):
-    need_namespaces()
+def test_a_daemon_outlives_the_program_as_it_would_without_ckpt(job, each_host):
     script = "(touch ready; until [ -e later ]; do sleep .01; done; touch done) & until [ -e go ]; do sleep .01; done"
     process = job.ready(job.run("sh", "-c", script))
     job.checkpoint(process, "--exit")

@@ -6,7 +6,6 @@ import signal
 import socket
 import time
 from collections.abc import Mapping
-from contextlib import suppress
 from typing import TYPE_CHECKING, NamedTuple
 
 from ckpt import log, protocol
@@ -22,7 +21,6 @@ from ckpt.supervisor.console import Console
 from ckpt.supervisor.deadline import Deadline, slurm_job
 from ckpt.supervisor.relay import Relay
 from ckpt.supervisor.requests import Attempt, Request
-from ckpt.tracee.freeze import Freeze
 from ckpt.tracee.tasks import Thread
 from ckpt.tracee.tracer import Observer, Tracer
 
@@ -34,6 +32,7 @@ _NEVER = float("inf")
 _BURST = 0.005  # signals this close together are one request
 _WARM_UP = 0.25  # after this, the code for checkpoints is loaded; a shorter job never pays for it
 _MEANS_END = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT)
+_ENDING = 600.0  # an exit this soon after one of those is taken for its effect
 
 
 class Surroundings(NamedTuple):
@@ -64,7 +63,8 @@ class Supervisor(Observer):
         self._streams = streams.let_go(started.streams)
         self._relay = Relay(tracer, started.root, around.console, started.init, started.outer_group)
         self._status: int | None = None
-        self._was_told_to_end = self._stopped = False
+        self._stopped = False
+        self._told_to_end = -_NEVER
         self._queue: list[Request] = []
         self._attempt: Attempt | None = None
         self._history: History | None = None
@@ -148,7 +148,8 @@ class Supervisor(Observer):
             elif info.number == self._job.settings.signal:
                 self._request_by_signal(0)
             else:
-                self._was_told_to_end |= info.number in _MEANS_END and not own
+                if info.number in _MEANS_END and not own:
+                    self._told_to_end = time.monotonic()
                 self._relay.accept(info)
 
     def _is_request(self, info: Siginfo) -> bool:
@@ -166,7 +167,8 @@ class Supervisor(Observer):
             self._request_by_signal(0)
             return False
         if info.number != signal.SIGCHLD:
-            self._was_told_to_end |= info.number in _MEANS_END and self._relay.is_from_outside(info)
+            if info.number in _MEANS_END and self._relay.is_from_outside(info):
+                self._told_to_end = time.monotonic()
             self._relay.witness(thread, info)
         return not stand_in
 
@@ -377,16 +379,13 @@ class Supervisor(Observer):
         self._around.events.write("checkpoint-failed", error=str(error))
         request.answer(control.failure(report))
         if request.signal in _MEANS_END and self._status is None:  # it now has the effect that it has without ckpt
-            self._was_told_to_end = True
+            self._told_to_end = time.monotonic()
             self._relay.send(self._started.root, Siginfo(request.signal, signals.SI_USER, 0, 0, 0))
 
     # The end
 
     def _is_over(self) -> bool:
-        if self._stopped or self._attempt:
-            return self._stopped
-        # Without us, the calls that we translate would fail, so what the program leaves behind is seen to its end.
-        return self._status is not None and not (self._tracer.ids.translated and self._tracer.members())
+        return self._stopped or (self._status is not None and self._attempt is None)
 
     def _end(self) -> int:
         status = EXIT_CHECKPOINTED if self._stopped or self._status is None else self._status
@@ -394,27 +393,16 @@ class Supervisor(Observer):
             request.answer(control.failure(CkptError("the job has ended")))
             self._release([thread for thread, _ in request.callers])
         if not self._stopped:
-            self._let_go()
-            if status == 0 or (0 < status < 128 and not self._was_told_to_end):
+            from ckpt.supervisor.leaving import let_go
+
+            # A program that was told to end may well exit 0, its work undone.
+            if 0 <= status < 128 and time.monotonic() > self._told_to_end + _ENDING:
                 self._claim.store.mark_finished(self._job.id, status)
+            let_go(self._tracer)
         self._await_hook()
         self._around.console.take_back(reset_modes=self._stopped)
         self._around.events.write("exit", status=status)
         return status
-
-    def _let_go(self) -> None:
-        """What the program left running goes on without us, as it would have."""
-        tracer = self._tracer
-        if not tracer.members():
-            tracer.kill_all()
-            return
-        tracer.stand_ins.clear()
-        freeze = Freeze(tracer)
-        with suppress(CkptError):
-            freeze.stop()
-        for thread in list(tracer.threads.values()):
-            if thread.held:
-                tracer.detach(thread)
 
 
 def _would_die(thread: Thread, info: Siginfo) -> bool:

@@ -279,7 +279,6 @@ class Tracer:
 
     def kill_all(self) -> None:
         """Kills the job and its stand-ins, and waits until all are gone."""
-        observer, self.observer = self.observer, Observer()
         self.freezing = True
         while alive := [each for each in self.processes.values() if each.threads]:
             for process in alive:
@@ -291,7 +290,7 @@ class Tracer:
                 self.forget(tid)
             if self.threads:
                 signal.sigtimedwait([signal.SIGCHLD], 0.05)
-        self.freezing, self.observer = False, observer
+        self.freezing = False
 
 
 def _is_ignored(tid: int, number: int) -> bool:
