@@ -63,7 +63,7 @@ class Rollback:
                     os.fchmod(file, record.mode)
                     return os.dup(file)
         name = record.path.removeprefix(b"/").removeprefix(b"memfd:")[-_MEMFD_NAME:]
-        file = os.memfd_create(os.fsdecode(name), os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
+        file = libc.memfd_create(name)
         self._fill(file, record)
         return file
 
@@ -99,7 +99,7 @@ class Rollback:
         """Comes after the mappings, which a seal may forbid from now on."""
         for index, file in self._copies.items():
             if seals := self._image.manifest.files[index].seals:
-                fcntl.fcntl(file, fcntl.F_ADD_SEALS, seals)
+                fcntl.fcntl(file, abi.F_ADD_SEALS, seals)
 
     def commit(self) -> None:
         plans = self._plans

@@ -26,7 +26,7 @@ def action(number: int, handler: int) -> Syscall:
 
 def _runnable_copy(path: bytes) -> int:
     """For an executable that has lost its mode or its ELF interpreter. Nothing that exec maps from it stays."""
-    copy = os.memfd_create(os.fsdecode(os.path.basename(path)), os.MFD_CLOEXEC)
+    copy = libc.memfd_create(b"executable")
     with libc.closing(os.open(path, os.O_RDONLY | os.O_CLOEXEC)) as original:
         while os.sendfile(copy, original, None, 1 << 30):
             pass
@@ -204,20 +204,20 @@ class Tree:
         self.tracer.forget(thread.tid)
 
     def parent_pidfd(self) -> int:
-        return os.pidfd_open(self.remotes[self.outside.parent].process.pid if self.cradle.namespaced else os.getpid())
+        return libc.pidfd_open(self.remotes[self.outside.parent].process.pid if self.cradle.namespaced else os.getpid())
 
     def departed_pidfd(self) -> int:
         """Its process lived in the job's pid namespace, or signalling it would give EINVAL in place of ESRCH."""
         if not self.cradle.namespaced:
             if not (pid := os.fork()):
                 os._exit(0)
-            handle = os.pidfd_open(pid)
+            handle = libc.pidfd_open(pid)
             os.waitpid(pid, 0)
             return handle
         init = self.cradle.top
         init.call("clone", signal.SIGCHLD)
         pid = init.adopt(init.born[0]).tid
-        handle = os.pidfd_open(pid)
+        handle = libc.pidfd_open(pid)
         self.tracer.kill(pid)
         return handle
 

@@ -130,7 +130,7 @@ def kcmp() -> None:
 
 def pidfd_getfd() -> None:
     reader, writer = os.pipe()
-    os.write(libc.syscall("pidfd_getfd", os.pidfd_open(os.getpid()), writer, 0), b".")
+    os.write(libc.syscall("pidfd_getfd", libc.pidfd_open(os.getpid()), writer, 0), b".")
     _require(select.select([reader], [], [], 0)[0], "it gives another descriptor")
 
 

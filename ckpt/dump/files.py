@@ -98,7 +98,7 @@ class FileTable:
         self._indices[status.st_ino, link] = index  # on overlayfs and btrfs, maps shows another device than stat
         if is_memfd:
             with libc.closing(os.open(handle, os.O_RDONLY | os.O_CLOEXEC)) as descriptor:
-                self.entries[index].record.seals = fcntl.fcntl(descriptor, fcntl.F_GET_SEALS)
+                self.entries[index].record.seals = fcntl.fcntl(descriptor, abi.F_GET_SEALS)
         return index
 
     def _other_name(self, deleted: bytes, device: int, inode: int) -> bytes | None:

@@ -47,6 +47,8 @@ CAP_DATA = struct.Struct("6I")  # effective, permitted, inheritable: the low wor
 
 KCMP_FILE, KCMP_VM, KCMP_FILES, KCMP_FS = 0, 1, 2, 3
 F_SETFD, FD_CLOEXEC, F_OFD_SETLK = 2, 1, 37
+F_ADD_SEALS, F_GET_SEALS = 1033, 1034
+TCP_NOTSENT_LOWAT, RWF_NOWAIT = 25, 8
 FALLOC_PUNCH_HOLE = 3  # with FALLOC_FL_KEEP_SIZE, as it must be
 FLOCK = struct.Struct("hhqqi4x")  # type, whence, start, length, pid
 F_GETOWN_EX, F_SETOWN_EX, F_OWNER_PGRP = 16, 15, 2

@@ -102,12 +102,13 @@ def own_info(descriptor: int) -> procfs.Fields:
 
 def take_count(descriptor: int) -> int:
     """Reads an eventfd or a non-blocking timerfd; 0 if it has nothing."""
-    count = bytearray(abi.WORD.size)
+    count = libc.buffer(abi.WORD.size)
+    vector = abi.IOVEC.pack(libc.address_of(memoryview(count)), abi.WORD.size)
     try:
-        os.preadv(descriptor, [count], -1, os.RWF_NOWAIT if os.get_blocking(descriptor) else 0)
+        libc.syscall("preadv2", descriptor, vector, 1, -1, 0, abi.RWF_NOWAIT if os.get_blocking(descriptor) else 0)
     except BlockingIOError:
         return 0
-    return int.from_bytes(count, "little")
+    return int.from_bytes(count.raw, "little")
 
 
 class Watch(NamedTuple):

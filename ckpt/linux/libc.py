@@ -1,4 +1,4 @@
-"""Calls that the standard library does not offer."""
+"""Calls that the standard library does not offer, or omits where Python was built on an old system, as conda's is."""
 
 import ctypes
 import mmap
@@ -13,6 +13,7 @@ from ckpt.linux.abi import os_error
 library = ctypes.CDLL(None, use_errno=True)
 library.syscall.restype = ctypes.c_long
 
+_MFD_CLOEXEC, _MFD_ALLOW_SEALING = 1, 2
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 Argument = int | bytes | ctypes.Array[ctypes.c_char]
@@ -53,6 +54,14 @@ def address_of(memory: memoryview | mmap.mmap | bytes) -> int:
 def kcmp(kind: int, pid: int, other_pid: int, number: int = 0, other_number: int = 0) -> int:
     """Orders two kernel objects: 0 if they are the same one, else -1 or 1."""
     return (0, -1, 1)[syscall("kcmp", pid, other_pid, kind, number, other_number)]
+
+
+def pidfd_open(pid: int, flags: int = 0) -> int:
+    return syscall("pidfd_open", pid, flags)
+
+
+def memfd_create(name: bytes) -> int:
+    return syscall("memfd_create", name, _MFD_CLOEXEC | _MFD_ALLOW_SEALING)
 
 
 def robust_list(tid: int) -> tuple[int, int]:

@@ -31,7 +31,7 @@ def fetch(remote: Remote, number: int) -> int:
     """Our own descriptor for one of the process's. Where pidfd_getfd is withheld, the process is made to send it."""
     pid = remote.process.first.tid
     try:
-        with libc.closing(os.pidfd_open(pid)) as process:
+        with libc.closing(libc.pidfd_open(pid)) as process:
             return libc.syscall("pidfd_getfd", process, number, 0)
     except OSError as error:
         if error.errno not in (*abi.DENIED, errno.EINVAL, errno.ENOENT):  # the last two: its main thread has exited

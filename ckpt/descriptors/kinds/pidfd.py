@@ -5,7 +5,7 @@ from typing import Literal
 
 from ckpt.descriptors.base import Kind, OpenFile, Restoring, Saving
 from ckpt.image.records import Manifest
-from ckpt.linux import events, procfs
+from ckpt.linux import events, libc, procfs
 
 
 class ProcessHandle(Kind):
@@ -35,7 +35,7 @@ class ProcessHandle(Kind):
 
     def reopen(self, flags: int, restoring: Restoring) -> int:
         if self.target == "member" and (pid := restoring.host_id(self.pid)):
-            return os.pidfd_open(pid, flags & events.PIDFD_THREAD)
+            return libc.pidfd_open(pid, flags & events.PIDFD_THREAD)
         return restoring.outer_pidfd(departed=self.target != "parent")
 
 

@@ -12,7 +12,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from socket import IPPROTO_TCP, MSG_DONTWAIT, MSG_PEEK, SO_RCVBUF, SO_RCVLOWAT, SOL_SOCKET
 
 from ckpt.descriptors.sockets import options
-from ckpt.linux import sockets
+from ckpt.linux import abi, sockets
 
 _MOMENT = 0.02  # without progress, after which more room is made
 _PATIENCE = 2.0  # without progress, after which the bytes are taken not to fit
@@ -62,7 +62,7 @@ def hurried(sender: socket.socket) -> Iterator[None]:
     """Keeps the sender from holding bytes back."""
     with (
         options.changed(sender, IPPROTO_TCP, socket.TCP_CORK, 0),
-        options.changed(sender, IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, 0),
+        options.changed(sender, IPPROTO_TCP, abi.TCP_NOTSENT_LOWAT, 0),
         options.changed(sender, IPPROTO_TCP, socket.TCP_NODELAY, 1),
     ):
         sender.setsockopt(IPPROTO_TCP, socket.TCP_NODELAY, 1)  # setting it pushes what MSG_MORE held back
