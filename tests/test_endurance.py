@@ -64,3 +64,18 @@ def test_nothing_grows_over_generations(job, each_host):
     ]
     assert last == first and last_size <= first_size + 8192
     job.complete(job.restart())
+
+
+@pytest.mark.parametrize("options", [[], ["--incremental"]], ids=["full", "incremental"])
+def test_the_supervisor_does_not_grow_with_its_checkpoints(job, options):
+    def after(count):
+        for _ in range(count):
+            done = process.err.count(COMPLETE)
+            process.send_signal(signal.SIGUSR2)
+            process.says(COMPLETE, done + 1)
+        job.ckpt("ps")  # answered only once the last checkpoint has been tidied away
+        return int(status_field(process.pid, "VmRSS")), len(os.listdir(f"/proc/{process.pid}/fd"))
+
+    process = job.start("heap.c", 8, options=options)
+    (memory, descriptors), (later_memory, later_descriptors) = after(5), after(30)
+    assert later_memory < memory + 20_000 and later_descriptors <= descriptors + 2

@@ -211,3 +211,14 @@ def test_a_disk_that_really_fills_up(job):
     assert os.listdir(small) == ["job.ckpt"]
     job.ckpt("verify", f"{small}/job.ckpt")
     job.complete(process)
+
+
+@pytest.mark.parametrize("limit", ["--stack=131072", "--as=400000000", "--nofile=32"])
+def test_tight_limits_bind_ckpt_too(job, limit):
+    limited = [need("prlimit"), limit, job.command]
+    program = ["sh", "-c", "touch ready; until [ -e go ]; do sleep .01; done"]
+    process = job.ready(job.spawn(*limited, "run", "--image", job.image, *program))
+    job.checkpoint(process)
+    job.checkpoint(process, "--exit")
+    job.write("go")
+    job.call(*limited, "restart", job.image)

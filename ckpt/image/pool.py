@@ -1,6 +1,7 @@
 """Threads that move chunks, each through one buffer of its own, so that memory stays bounded."""
 
 import contextlib
+import itertools
 import mmap
 import os
 import threading
@@ -10,6 +11,7 @@ from typing import TypeVar
 from ckpt.linux import libc
 
 _HUGE_PAGE = 2 << 20
+_STACK = 1 << 20
 CHUNK = 2 << 20
 CORES = len(os.sched_getaffinity(0))
 WORKERS = min(CORES + 3, 10)  # more than cores, so that some always wait on the disk
@@ -39,43 +41,64 @@ class Pool:
         self._spare: list[memoryview] = []
 
     def run(self, tasks: Iterable[Task], work: Callable[[Task, memoryview], None]) -> None:
-        """Does every task and returns, or raises the first failure. The calling thread works too."""
+        """Does every task and returns, or raises the first failure."""
         pending = iter(tasks)
+        if (first := next(pending, None)) is None:
+            return
+        pending = itertools.chain([first], pending)
         lock = threading.Lock()
-        helpers: list[threading.Thread] = []
+        workers: list[threading.Thread] = []
         failures: list[BaseException] = []
 
-        def worker(started: int) -> None:
+        def take(recruiting: bool) -> Task | None:
+            """Each worker that finds work brings in the next, so a short list starts few threads."""
             with lock:
-                buffer = self._spare.pop() if self._spare else aligned_buffer(self._buffer_size)
+                task = None if failures else next(pending, None)
+                if task is not None and recruiting and len(workers) < WORKERS:
+                    workers.extend(_start(worker))
+                return task
+
+        def worker() -> None:
+            buffer = None
             try:
-                while not failures:
-                    with lock:
-                        task = next(pending, None)
-                        if task is None:
-                            return
-                        if not started:
-                            started = 1
-                            recruit()
+                while (task := take(recruiting=buffer is None)) is not None:
+                    buffer = buffer or self._buffer()
                     work(task, buffer)
             except BaseException as failure:
                 failures.append(failure)
             finally:
-                self._spare.append(buffer)
+                self._spare.extend(filter(None, [buffer]))
 
-        def recruit() -> None:
-            """Each worker that finds work brings in the next, so a short list starts few threads."""
-            if len(helpers) + 1 < WORKERS:
-                helper = threading.Thread(target=worker, args=(0,), daemon=True)
-                with contextlib.suppress(RuntimeError):  # at the limit on threads, those we have do the work
-                    helper.start()
-                    helpers.append(helper)
-
-        worker(0)
-        for helper in helpers:
-            helper.join()
+        with lock:
+            workers.extend(_start(worker))
+        try:
+            if not workers:
+                worker()
+            for each in workers:
+                each.join()
+        except BaseException as interruption:
+            failures.append(interruption)
+            raise
         if failures:
             raise failures[0]
+
+    def _buffer(self) -> memoryview:
+        try:
+            return self._spare.pop()
+        except IndexError:
+            return aligned_buffer(self._buffer_size)
+
+
+def _start(work: Callable[[], None]) -> list[threading.Thread]:
+    """A new thread, or none at the limit on threads. Its stack does not follow `ulimit -s`, which lz4 could overrun."""
+    thread, usual = threading.Thread(target=work, daemon=True), threading.stack_size(_STACK)
+    try:
+        thread.start()
+    except RuntimeError:
+        return []
+    finally:
+        threading.stack_size(usual)
+    return [thread]
 
 
 class Meter:

@@ -84,7 +84,9 @@ class Writer:
         for chunks in manifest.contents():
             chunks.sort(key=lambda chunk: (chunk.layer, chunk.offset))
         encoded = msgpack.packb(msgspec.to_builtins(manifest, builtin_types=(bytes,)))
-        block = lz4.block.compress(encoded, store_size=False)
+        blocks: list[bytes] = []
+        self.pool.run([encoded], lambda data, _: blocks.append(lz4.block.compress(data, store_size=False)))
+        [block] = blocks
         data = aligned_buffer(padded(len(block)))
         data[: len(block)] = block
         features = FEATURE_LAYERS if manifest.layers else 0

@@ -14,7 +14,7 @@ library = ctypes.CDLL(None, use_errno=True)
 library.syscall.restype = ctypes.c_long
 
 _MFD_CLOEXEC, _MFD_ALLOW_SEALING = 1, 2
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8
 
 Argument = int | bytes | ctypes.Array[ctypes.c_char]
 
@@ -80,8 +80,9 @@ def filesystem_type(path: bytes) -> int:
 def keep_freed_memory(size: int) -> None:
     """Has malloc reuse blocks of up to `size` bytes, instead of returning them and faulting them in again."""
     if mallopt := getattr(library, "mallopt", None):
+        mallopt(_M_ARENA_MAX, 1)  # each thread's own would take 64 MiB of the job's `ulimit -v`
         mallopt(_M_MMAP_THRESHOLD, size)
-        mallopt(_M_TRIM_THRESHOLD, 2 * size)
+        mallopt(_M_TRIM_THRESHOLD, 4 * size)
 
 
 def raise_descriptor_limit() -> None:

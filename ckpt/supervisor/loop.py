@@ -1,5 +1,6 @@
 """The supervisor's event loop."""
 
+import gc
 import os
 import select
 import signal
@@ -29,7 +30,7 @@ if TYPE_CHECKING:
     from ckpt.dump.survey import Target
 
 _NEVER = float("inf")
-_BURST = 0.005  # signals this close together are one request
+_BURST, _LONGEST_BURST = 0.005, 0.1  # signals this close together are one request
 _WARM_UP = 0.25  # after this, the code for checkpoints is loaded; a shorter job never pays for it
 _MEANS_END = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT)
 _ENDING = 600.0  # an exit this soon after one of those is taken for its effect
@@ -105,6 +106,7 @@ class Supervisor(Observer):
             if descriptor == self._done:
                 os.eventfd_read(self._done)
                 self._finish()
+                gc.collect()  # a checkpoint's buffers hang on reference cycles
             elif descriptor in self._clients:
                 self._poller.unregister(descriptor)
                 self._serve(self._clients.pop(descriptor))
@@ -258,7 +260,7 @@ class Supervisor(Observer):
 
     def _request_by_signal(self, ending: int) -> None:
         request = self._request(final=bool(ending))
-        request.not_before = 0 if request.final else request.not_before or time.monotonic() + _BURST
+        request.not_before = 0 if request.final else min(time.monotonic() + _BURST, request.made + _LONGEST_BURST)
         request.signal = request.signal or ending
         request.requeue |= ending not in (0, *_MEANS_END)  # scancel sends SIGTERM too
 

@@ -29,7 +29,7 @@ class Request:
 
     def __init__(self, path: bytes | None = None) -> None:
         self.path = path  # for a single image elsewhere
-        self.not_before = 0.0
+        self.made, self.not_before = time.monotonic(), 0.0
         self.final = False
         self.signal = 0  # the one that asked for the job's end
         self.requeue = False
