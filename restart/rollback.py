@@ -104,6 +104,7 @@ class Rollback:
     def commit(self) -> None:
         plans = self._plans
         changed = [plan for plan in plans.plans.values() if plan.action in (Action.REWRITE, Action.CUT)]
+        self._image.meter.silence()  # from here on, nothing may interrupt
         if changed or plans.strays:
             with explained(f"cannot keep what the restart would undo in {show(self._store.undone)}"):
                 faults.point("rollback")

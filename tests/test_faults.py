@@ -222,3 +222,14 @@ def test_tight_limits_bind_ckpt_too(job, limit):
     job.checkpoint(process, "--exit")
     job.write("go")
     job.call(*limited, "restart", job.image)
+
+
+def test_ctrl_c_ends_a_restart_before_any_file_changes(job):
+    job.write("output", "before ")
+    job.overrun(job.start("holder.py", "a:output"))
+    pause = Pause(job, "restart-memory")
+    process = job.restart(env=pause.env, preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL))
+    with pause.reached(process):
+        process.send_signal(signal.SIGINT)
+    process.finish(130)
+    assert job.read("output") == "before after"

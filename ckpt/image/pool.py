@@ -109,6 +109,9 @@ class Meter:
         self._lock = threading.Lock()
         self.done = self.expected = 0
 
+    def silence(self) -> None:
+        self._progress = None
+
     def advance(self, size: int) -> None:
         with self._lock:
             self.done += size

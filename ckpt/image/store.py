@@ -120,6 +120,8 @@ class Store:
                 self._replace(temporary, previous)
             if keep > 1 and os.path.exists(previous):
                 self._rotate(previous, keep)
+            elif keep > 1 and self._replaced:
+                log.warn(f"cannot keep the previous image: {show(self.directory)} does not allow hard links")
         finally:
             with suppress(OSError):
                 os.unlink(previous)

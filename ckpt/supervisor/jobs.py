@@ -1,13 +1,14 @@
 """`run` and `restart`. Each takes over the calling process: its signals, its children and its exit."""
 
 import os
+import signal
 import time
 from collections.abc import Sequence
 
 from msgspec import structs
 
 from ckpt import log
-from ckpt.errors import BadImage, show
+from ckpt.errors import BadImage, CkptError, show
 from ckpt.image.pool import Progress
 from ckpt.image.reader import Image
 from ckpt.image.records import Job, Manifest, Outside, Settings
@@ -123,7 +124,15 @@ def rehearse(path: bytes, options: Options, progress: Progress | None = None) ->
 def _open(path: bytes, options: Options, progress: Progress | None) -> Image:
     from restart.host import become_owner
 
-    image = Image(path, progress)
+    def heed(done: int, expected: int) -> None:
+        """Ctrl-C ends a long restart, which has then changed nothing."""
+        if interruptible and signal.SIGINT in signal.sigpending():
+            raise CkptError("the restart was interrupted", status=128 + signal.SIGINT)
+        if progress:
+            progress(done, expected)
+
+    interruptible = signal.SIGINT not in options.exit_on and signal.getsignal(signal.SIGINT) != signal.SIG_IGN
+    image = Image(path, heed)
     if not options.trust:
         image.check_ownership()
     become_owner(image.manifest)
