@@ -9,7 +9,7 @@ from contextlib import suppress
 
 from ckpt.arch import NATIVE
 from ckpt.descriptors.base import Restoring
-from ckpt.descriptors.kinds.directory import make_directories
+from ckpt.descriptors.kinds.directory import make_directories, stand_in_for
 from ckpt.errors import CkptError, explained, show
 from ckpt.image import records
 from ckpt.linux import abi, procfs, ptrace, signals
@@ -32,11 +32,7 @@ def restore_directory(process: records.Process, remote: Remote, restoring: Resto
     path = restoring.path(process.directory.path)
     with explained(f"cannot enter the job's directory {show(path)}", "say where it is now with --map OLD=NEW"):
         if process.directory.deleted:
-            import tempfile
-
-            parent = os.path.dirname(path)
-            path = tempfile.mkdtemp(dir=parent) if os.access(parent, os.W_OK) else os.fsencode(tempfile.mkdtemp())
-            restoring.cleanup.callback(os.rmdir, path)
+            path = stand_in_for(path, restoring)
         make_directories(path, restoring)
         remote.call("chdir", text(path))
 

@@ -18,15 +18,14 @@ def _unread(path: bytes, position: int) -> bytes:
         return xxh3_64_digest(b"/".join(map(os.fsencode, sorted(os.listdir(directory)))))
 
 
-def open_deleted(parent: bytes, flags: int) -> int:
-    """A directory that has been removed, as near to `parent` as can be."""
+def stand_in_for(deleted: bytes, restoring: Restoring) -> bytes:
+    """A directory, as near to the deleted one as can be, that is removed before the job runs."""
     import tempfile
 
+    parent = os.path.dirname(deleted)
     path = tempfile.mkdtemp(dir=parent) if os.access(parent, os.W_OK) else os.fsencode(tempfile.mkdtemp())
-    try:
-        return os.open(path, flags | os.O_CLOEXEC)
-    finally:
-        os.rmdir(path)
+    restoring.cleanup.callback(os.rmdir, path)
+    return path
 
 
 def make_directories(path: bytes, restoring: Restoring) -> None:
@@ -35,6 +34,7 @@ def make_directories(path: bytes, restoring: Restoring) -> None:
         make_directories(os.path.dirname(path), restoring)
         os.mkdir(path)
         restoring.undo.callback(os.rmdir, path)
+        restoring.notice(f"the directory {show(path)} was missing, and is made again")
 
 
 class Directory(Kind):
@@ -72,7 +72,7 @@ class Directory(Kind):
     def reopen(self, flags: int, restoring: Restoring) -> int:
         path = restoring.path(self.path)
         if self.deleted:
-            return open_deleted(os.path.dirname(path), flags & OPEN_FLAGS)
+            path = stand_in_for(path, restoring)
         make_directories(path, restoring)
         descriptor = os.open(path, flags & OPEN_FLAGS | os.O_CLOEXEC)
         if self.position:
