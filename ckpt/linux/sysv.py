@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from ckpt.linux import abi, libc, procfs
 
-IPC_PRIVATE, IPC_RMID, IPC_CREAT, IPC_EXCL = 0, 0, 0o1000, 0o2000
+IPC_RMID, IPC_CREAT, IPC_EXCL = 0, 0o1000, 0o2000
 SHM_DEST, SHM_RDONLY = 0o1000, 0o10000
 MADV_REMOVE = 9
 _SLOTS = 1 << 15  # an id is a slot and, above it, the number of rounds made through the slots
