@@ -24,7 +24,7 @@ def lay_out(process: Process, remote: Remote, manifest: Manifest, cradle: Cradle
     kernels = [area for area in present if area.is_kernel_provided]
     staying = ranges.merge([(cradle.workshop, cradle.workshop + WORKSHOP_SIZE), *((a.start, a.end) for a in kernels)])
     remote.run([Syscall("munmap", start, end - start) for start, end in ranges.gaps(staying, 0, present[-1].end)])
-    theirs = [mapping for mapping in process.mappings if vdso.is_kernel_provided(mapping)]
+    theirs = [mapping for mapping in process.mappings if procfs.is_kernel_provided(mapping.name)]
     vdso.restore(remote, kernels, theirs, manifest.host.vdso, cradle.workshop + WORKSHOP_SIZE)
 
     calls = [Syscall("prctl", abi.PR_SET_THP_DISABLE, 1)] if process.huge_pages_disabled else []
@@ -32,7 +32,7 @@ def lay_out(process: Process, remote: Remote, manifest: Manifest, cradle: Cradle
     for mapping in process.mappings:
         if mapping.file != NONE:
             by_file.setdefault((mapping.file, mapping.shared and "mw" in mapping.flags), []).append(mapping)
-        elif mapping.description == NONE and not vdso.is_kernel_provided(mapping):
+        elif mapping.description == NONE and not procfs.is_kernel_provided(mapping.name):
             calls += _map(mapping, -1, "memory")
     remote.run([*calls, _boundaries(process)])
     sources = list(by_file)
@@ -122,4 +122,6 @@ def lock(process: Process, remote: Remote) -> bool:
 
 
 def _own(mappings: Sequence[Mapping]) -> list[Mapping]:
-    return [mapping for mapping in mappings if mapping.description == NONE and not vdso.is_kernel_provided(mapping)]
+    return [
+        mapping for mapping in mappings if mapping.description == NONE and not procfs.is_kernel_provided(mapping.name)
+    ]

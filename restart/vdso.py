@@ -13,10 +13,6 @@ _REDIRECTED = ("clock_gettime", "gettimeofday", "time", "getcpu", "clock_getres"
 """Not getrandom, whose state differs between kernels: over blank data the old code makes the system call."""
 
 
-def is_kernel_provided(mapping: Mapping) -> bool:
-    return mapping.name == _VDSO or mapping.name.startswith(b"[vvar")
-
-
 def _move(areas: Sequence[procfs.Area], origin: int, target: int) -> list[Syscall]:
     """Moves all the areas together: the code finds its data by distance."""
     calls = []

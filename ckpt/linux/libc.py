@@ -4,6 +4,7 @@ import ctypes
 import mmap
 import os
 import resource
+import select
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -54,6 +55,13 @@ def address_of(memory: memoryview | mmap.mmap | bytes) -> int:
 def kcmp(kind: int, pid: int, other_pid: int, number: int = 0, other_number: int = 0) -> int:
     """Orders two kernel objects: 0 if they are the same one, else -1 or 1."""
     return (0, -1, 1)[syscall("kcmp", pid, other_pid, kind, number, other_number)]
+
+
+def poll(descriptor: int, wanted: int = select.POLLIN, wait: int = 0) -> int:
+    """The events of one descriptor, after up to `wait` milliseconds."""
+    poller = select.poll()
+    poller.register(descriptor, wanted)
+    return sum(found for _, found in poller.poll(wait))
 
 
 def pidfd_open(pid: int, flags: int = 0) -> int:

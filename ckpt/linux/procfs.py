@@ -157,6 +157,11 @@ def cpu_flags(key: bytes) -> list[str]:
         return next((line.partition(b":")[2].decode().split() for line in lines if line.startswith(key)), [])
 
 
+def is_kernel_provided(name: bytes) -> bool:
+    """Whether a mapping of this name is the vDSO or its data."""
+    return name == b"[vdso]" or name.startswith(b"[vvar")
+
+
 class Area(NamedTuple):
     """One line of maps. `flags`, `swapped` and `key` come from smaps only."""
 
@@ -174,7 +179,7 @@ class Area(NamedTuple):
 
     @property
     def is_kernel_provided(self) -> bool:
-        return self.name == b"[vdso]" or self.name.startswith(b"[vvar")
+        return is_kernel_provided(self.name)
 
 
 _PROTECTIONS = {

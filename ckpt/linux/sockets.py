@@ -84,9 +84,7 @@ def undelivered(sock: socket.socket) -> int:
 
 def events(sock: socket.socket, wanted: int = select.POLLIN | select.POLLPRI | select.POLLRDHUP, wait: int = 0) -> int:
     """Waits for up to `wait` milliseconds. Unlike a read, this leaves a pending error pending."""
-    poller = select.poll()
-    poller.register(sock, wanted)
-    return sum(found for _, found in poller.poll(wait))
+    return libc.poll(sock.fileno(), wanted, wait)
 
 
 def disconnect(sock: socket.socket) -> None:

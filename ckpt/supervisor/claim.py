@@ -12,7 +12,7 @@ from ckpt.errors import BadImage, CkptError, show
 from ckpt.image import header
 from ckpt.image.reader import Image
 from ckpt.image.store import Store
-from ckpt.linux import abi
+from ckpt.supervisor import control
 
 _ARRAY_TASKS = (b"SLURM_ARRAY_TASK_ID", b"PBS_ARRAY_INDEX", b"SGE_TASK_ID")
 
@@ -43,8 +43,7 @@ class Claim:
             holder = "another job"
             with suppress(OSError), self._socket:
                 self._socket.connect(self._name)
-                credentials = self._socket.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, abi.UCRED.size)
-                holder += f" (pid {abi.UCRED.unpack(credentials)[0]})"
+                holder += f" (pid {control.peer(self._socket)[0]})"
             raise CkptError(
                 f"{holder} is still using the image {show(self.store.path)}", "give each job its own with --image"
             )

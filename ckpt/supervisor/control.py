@@ -22,7 +22,8 @@ def _address(pid: int) -> bytes:
     return b"\0ckpt/%d/%d" % (os.stat("/proc/self/ns/pid").st_ino, pid)
 
 
-def _peer(connection: socket.socket) -> tuple[int, int]:
+def peer(connection: socket.socket) -> tuple[int, int]:
+    """The pid and uid at the other end."""
     pid, uid, _ = abi.UCRED.unpack(connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, abi.UCRED.size))
     return pid, uid
 
@@ -63,7 +64,7 @@ def accept(listener: socket.socket) -> socket.socket | None:
     except OSError:
         return None
     connection.setblocking(False)
-    if _peer(connection)[1] in (0, os.geteuid()):
+    if peer(connection)[1] in (0, os.geteuid()):
         return connection
     with connection:
         send(connection, failure(CkptError(f"the job of pid {os.getpid()} belongs to another user")))
@@ -76,7 +77,7 @@ def connect(pid: int, timeout: float | None = None) -> socket.socket | None:
     connection.settimeout(timeout)
     with suppress(OSError):
         connection.connect(_address(pid))
-        if _peer(connection)[0] == pid:  # anyone can bind any abstract name
+        if peer(connection)[0] == pid:  # anyone can bind any abstract name
             return connection
     connection.close()
     return None
@@ -114,7 +115,7 @@ def find(pid: int) -> socket.socket | None:
 def ask(connection: socket.socket, request: Message) -> Iterator[Message]:
     """The supervisor's messages, up to and including its answer; those before it have the key `progress`."""
     with connection:
-        supervisor = _peer(connection)[0]
+        supervisor = peer(connection)[0]
         with suppress(OSError):
             if procfs.Stat(supervisor).state == "T":
                 raise CkptError(f"the job of pid {supervisor} is suspended", "continue it first, with `fg` or `bg`")

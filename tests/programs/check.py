@@ -43,6 +43,16 @@ def fork(body):
         os._exit(1)
 
 
+def run_cases(cases):
+    """Each case is a generator that sets up, yields while the job holds, and then checks."""
+    for case in cases:
+        next(case)
+    hold()
+    for case in cases:
+        next(case, None)
+    passed()
+
+
 def reap(pid):
     """Waits for a child and returns its exit status, or minus the signal that killed it."""
     return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])

@@ -25,7 +25,7 @@ def _ends(saving: Saving) -> dict[tuple[int, int], list[OpenFile]]:
 
 def _peek(reader: int, capacity: int) -> list[bytes]:
     """The unread bytes, one item for each packet, left where they are: tee copies and does not consume."""
-    if not _events(reader) & select.POLLIN:
+    if not libc.poll(reader) & select.POLLIN:
         return []
     copy_out, copy_in = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
     with libc.closing(copy_out):
@@ -34,12 +34,6 @@ def _peek(reader: int, capacity: int) -> list[bytes]:
                 fcntl.fcntl(copy_in, fcntl.F_SETPIPE_SZ, capacity)
             libc.call("tee", reader, copy_in, capacity, _SPLICE_NONBLOCK)
         return list(iter(lambda: os.read(copy_out, capacity), b""))
-
-
-def _events(descriptor: int) -> int:
-    poller = select.poll()
-    poller.register(descriptor, select.POLLIN)
-    return sum(events for _, events in poller.poll(0))
 
 
 class Pipe(Kind):
@@ -69,7 +63,7 @@ class Pipe(Kind):
             if (
                 one_sided
                 and not file.link.startswith(b"/")
-                and not _events(descriptor) & (select.POLLHUP | select.POLLERR)
+                and not libc.poll(descriptor) & (select.POLLHUP | select.POLLERR)
             ):
                 saving.warn(f"{file}, leads outside the job; after a restart its other end will be closed")
         packets = len(unread) > 1 or any(end.flags & os.O_DIRECT for end in ends)
@@ -120,7 +114,7 @@ class Pipe(Kind):
         if fcntl.fcntl(writer, fcntl.F_GETPIPE_SZ) != self.capacity:
             with suppress(OSError):  # over this host's limit; it matters only if the bytes do not fit
                 fcntl.fcntl(writer, fcntl.F_SETPIPE_SZ, self.capacity)
-        if _events(writer) & select.POLLIN:  # a FIFO that someone else has kept open still has its bytes
+        if libc.poll(writer) & select.POLLIN:  # a FIFO that someone else has kept open still has its bytes
             return
         fcntl.fcntl(writer, fcntl.F_SETFL, os.O_NONBLOCK | (os.O_DIRECT if self.packets else 0))
         for packet in self.unread:

@@ -14,16 +14,9 @@ from ckpt.linux import libc, terminal
 _SLAVE_FLAGS = os.O_RDWR | os.O_NONBLOCK
 
 
-def _poll(descriptor: int) -> int:
-    """Polling also waits until the line discipline has taken in what was written."""
-    poller = select.poll()
-    poller.register(descriptor, select.POLLIN)
-    return sum(events for _, events in poller.poll(0))
-
-
 def _drain(descriptor: int) -> bytes:
     data = b""
-    while _poll(descriptor) & select.POLLIN and (part := os.read(descriptor, 1 << 16)):
+    while libc.poll(descriptor) & select.POLLIN and (part := os.read(descriptor, 1 << 16)):
         data += part
     return data
 
@@ -56,7 +49,7 @@ class PtyMaster(Kind):
     def save(cls, file: OpenFile, saving: Saving) -> "PtyMaster":
         index = file.info.number("tty-index")
         with saving.borrow(file) as master:
-            events = _poll(master)
+            events = libc.poll(master)
             state = cls(index, terminal.get_modes(master), terminal.get_size(master), terminal.is_locked(master))
             state.packet_mode, state.hung_up = terminal.in_packet_mode(master), bool(events & select.POLLHUP)
             # Opening and closing a slave that nobody has opened yet would hang the master up.
@@ -80,7 +73,7 @@ class PtyMaster(Kind):
             for writer, reader, data in ((slave, master, self.output), (master, slave, self.input)):
                 while data:
                     data = data[os.write(writer, data[:2048]) :]
-                    _poll(reader)
+                    libc.poll(reader)  # which waits until the line discipline has taken in what was written
         finally:
             terminal.set_modes(slave, self.modes)
             terminal.set_packet_mode(master, self.packet_mode)

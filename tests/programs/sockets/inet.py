@@ -358,10 +358,4 @@ GROUPS = {
         datagrams(MAPPED, V4),
     ],
 }
-cases = [case for group in sys.argv[1:] for case in GROUPS[group]]
-for case in cases:
-    next(case)
-check.hold()
-for case in cases:
-    next(case, None)
-check.passed()
+check.run_cases([case for group in sys.argv[1:] for case in GROUPS[group]])

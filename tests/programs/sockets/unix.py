@@ -228,10 +228,4 @@ GROUPS = {
         datagram_senders(),
     ],
 }
-cases = [case for group in sys.argv[1:] for case in GROUPS[group]]
-for case in cases:
-    next(case)
-check.hold()
-for case in cases:
-    next(case, None)
-check.passed()
+check.run_cases([case for group in sys.argv[1:] for case in GROUPS[group]])
