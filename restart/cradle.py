@@ -20,7 +20,7 @@ from ckpt.linux.memory import Memory
 from ckpt.tracee import passing
 from ckpt.tracee.remote import SCRATCH_SIZE, STUB_ROOM, Placed, Remote, Syscall, places, text
 from ckpt.tracee.tasks import Process
-from ckpt.tracee.tracer import SUPERVISED, Tracer
+from ckpt.tracee.tracer import SUPERVISED, TRANSLATED, Tracer
 
 INBOX, LAST_PID = 0, 1  # what a process under construction has open: a socket from us, and ns_last_pid
 WORKSHOP_SIZE = 1 << 20  # the stub and its tables
@@ -155,6 +155,7 @@ class Cradle:
                 Syscall("seccomp", seccomp.SET_MODE_FILTER, seccomp.FLAG_SPEC_ALLOW, program, what=what),
             ]
         )
+        ptrace.set_options(self.top.process.pid, TRANSLATED)
         self.tracer.ids = self.translation = translation.Translation()
 
     def clone(self, parent: Remote, flags: int, ids: Sequence[int]) -> list[int]:

@@ -200,6 +200,7 @@ class Tree:
         thread = remote.launch([Syscall("exit", 0)], self.tracer.threads[remote.process.pid])
         ptrace.resume(thread.tid)
         while not procfs.is_dead(thread.tid):
+            self.tracer.next_event(thread.tid, os.WNOHANG)
             signal.sigtimedwait([signal.SIGCHLD], 0.01)
         self.tracer.forget(thread.tid)
 

@@ -5,22 +5,18 @@ from pathlib import Path
 from subprocess import DEVNULL, PIPE
 
 import pytest
-from harness import PROGRAMS, need_attach, need_namespaces
+from harness import PROGRAMS, need_attach
 
 CASES = sorted(f"{group}/{path.name}" for group in ("process", "tree") for path in (PROGRAMS / group).glob("*.*"))
-# The kernel compares the owner in these mutexes with the real thread id, which only a pid namespace brings back.
-NEEDS_NAMESPACES = {"process/kernel_mutexes.c"}
 ATTACHED = ["blocked_calls.c", "no_trace_left.c", "registers.c", "signal_queues.c", "small_stack.c"]
 
 
 @pytest.mark.parametrize("program", CASES)
 def test_state_comes_through(job, program):
-    if program in NEEDS_NAMESPACES:
-        need_namespaces()
     job.round_trip(program)
 
 
-@pytest.mark.parametrize("program", [case for case in CASES if case not in NEEDS_NAMESPACES])
+@pytest.mark.parametrize("program", CASES)
 def test_state_comes_through_without_namespaces(job, program):
     job.confined = True
     job.round_trip(program)

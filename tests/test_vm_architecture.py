@@ -28,6 +28,18 @@ def test_state_comes_through(guest, tools, name):
     check(guest, f"round_trip {install(tools, name, directory, FOREIGN, FLAGS[FOREIGN])}", directory)
 
 
+@pytest.mark.parametrize("name", ["process/identity.c", "process/inheriting_mutexes.c", "tree/killed_owner.c"])
+def test_state_comes_through_without_namespaces(guest, tools, name):
+    directory, allow = workplace(guest), "echo {} >/proc/sys/user/max_user_namespaces".format
+    program = install(tools, name, directory, FOREIGN, FLAGS[FOREIGN])
+    check(guest, allow(0), directory, root=True)
+    try:
+        script = f"start {program}; checkpoint; crash; resume -v; said 'translating ids'; finish"
+        check(guest, script, directory)
+    finally:
+        check(guest, allow(1000), directory, root=True)
+
+
 def test_an_image_of_another_architecture_is_refused(guest, job):
     job.overrun(job.start("clocks.c"))
     directory = workplace(guest)

@@ -61,6 +61,8 @@ CALL_STOP = 0x85  # SIGTRAP, marked by PTRACE_O_TRACESYSGOOD
 
 EVENT_VFORK: int = _binding.PTRACE_EVENT_VFORK
 EVENT_EXEC: int = _binding.PTRACE_EVENT_EXEC
+EVENT_EXIT: int = _binding.PTRACE_EVENT_EXIT
+O_TRACEEXIT: int = _binding.PTRACE_O_TRACEEXIT
 BIRTH_EVENTS = (_binding.PTRACE_EVENT_FORK, EVENT_VFORK, _binding.PTRACE_EVENT_CLONE)
 O_FOLLOW: int = (
     _binding.PTRACE_O_TRACESYSGOOD
@@ -109,6 +111,10 @@ def is_call_stop(status: int) -> bool:
 
 def seize(tid: int, options: int) -> None:
     _request(_SEIZE, tid, 0, options)
+
+
+def set_options(tid: int, options: int) -> None:
+    _request(_binding.PTRACE_SETOPTIONS, tid, 0, options)
 
 
 def interrupt(tid: int) -> None:

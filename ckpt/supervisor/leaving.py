@@ -10,7 +10,7 @@ from ckpt.linux import abi, libc, procfs, ptrace, signals
 from ckpt.tracee.freeze import Freeze
 from ckpt.tracee.remote import Syscall, borrowed
 from ckpt.tracee.tasks import Process
-from ckpt.tracee.tracer import GONE, SUPERVISED, Observer, Tracer
+from ckpt.tracee.tracer import GONE, TRANSLATED, Observer, Tracer
 
 
 def let_go(tracer: Tracer) -> None:
@@ -67,7 +67,7 @@ def _succeed(tracer: Tracer) -> None:
     seized = []
     for thread in list(tracer.threads.values()):
         try:
-            ptrace.seize(thread.tid, SUPERVISED)
+            ptrace.seize(thread.tid, TRANSLATED)
             ptrace.interrupt(thread.tid)
             seized.append(thread)
         except OSError:
@@ -80,4 +80,4 @@ def _succeed(tracer: Tracer) -> None:
     with suppress(ChildProcessError):
         while True:
             if not tracer.drain():
-                tracer.handle(*os.waitpid(-1, abi.WALL))
+                tracer.handle(*tracer.next_event(-1))

@@ -117,7 +117,8 @@ class Freeze:
                     self.tracer.hand_back(thread, context)
             except GONE:
                 thread.held = intact = False
-        return intact
+        self.tracer.drain()  # a killed thread answers us again from the stop on its way out
+        return intact and all(thread.held and thread.context for thread in self._threads())
 
     def _find_family(self) -> bool:
         """Lists everyone's children. When attaching, seizes those who are new, and then returns False."""

@@ -36,5 +36,8 @@ class Ids:
     def on_traced_call(self, thread: Thread) -> None:
         """The thread has stopped at a call that our seccomp filter picked out."""
 
+    def on_death(self, tid: int) -> None:
+        """The thread has stopped on its way out, with its memory still in place."""
+
     def on_signal(self, thread: Thread, info: bytes) -> None:
         """A signal is about to reach the thread."""

@@ -11,7 +11,7 @@ from functools import partial
 
 from ckpt.arch import NATIVE, Interruption, Registers
 from ckpt.arch.base import signed
-from ckpt.linux import abi, memory, procfs, ptrace
+from ckpt.linux import abi, futex, memory, procfs, ptrace
 from ckpt.tracee import transfers
 from ckpt.tracee.sleep import Sleep
 from ckpt.tracee.tasks import Call, Context, Thread
@@ -42,7 +42,7 @@ def has_timeout(number: int, arguments: Sequence[int]) -> bool:
     name = NAMES.get(number, "")
     if name in MILLISECONDS:
         return signed(arguments[MILLISECONDS[name]], 32) > 0
-    if name == "futex" and arguments[1] & abi.FUTEX_COMMAND != abi.FUTEX_WAIT:
+    if name == "futex" and futex.command(arguments[1]) != futex.WAIT:
         return False
     if name == "clock_nanosleep" and (arguments[1] & abi.TIMER_ABSTIME or signed(arguments[0], 32) not in _WALL_CLOCKS):
         return False
@@ -142,7 +142,7 @@ def _guess_restarted_call(tid: int, registers: Registers, sleep: Sleep | None) -
         "nanosleep": _timespec(tid, first) is not None and (not second or readable(second)),
         "clock_nanosleep": not readable(first) and not signed(second, 32) and _timespec(tid, third) is not None,
         "futex": readable(first)
-        and signed(second, 32) & ~0x180 in (abi.FUTEX_WAIT, abi.FUTEX_WAIT_BITSET)
+        and futex.command(second) in (futex.WAIT, futex.WAIT_BITSET)
         and _timespec(tid, fourth) is not None,
         "poll": "poll" in NATIVE.calls
         and signed(third, 32) != 0

@@ -14,6 +14,7 @@ GONE = (ProcessLookupError, FileNotFoundError)
 """What a request about a thread raises once it has been killed. Its death is still to be reported."""
 
 SUPERVISED = ptrace.O_FOLLOW | ptrace.O_TRACESECCOMP | ptrace.O_EXITKILL
+TRANSLATED = SUPERVISED | ptrace.O_TRACEEXIT
 
 
 class Observer:
@@ -67,7 +68,7 @@ class Tracer:
                 self.handle(tid, self.wait_for(tid))
                 continue
             try:
-                tid, status = os.waitpid(-1, os.WNOHANG | abi.WALL)
+                tid, status = self.next_event(-1, os.WNOHANG)
             except ChildProcessError:
                 return False
             if not tid:
@@ -81,7 +82,7 @@ class Tracer:
         # A main thread's death is reported only after the others have been reaped, so waiting for it alone could hang.
         anyone = thread is not None and tid == thread.process.pid and len(thread.process.threads) > 1
         while tid not in self._backlog:
-            who, status = os.waitpid(-1 if anyone else tid, abi.WALL)
+            who, status = self.next_event(-1 if anyone else tid)
             if who == tid:
                 return status
             self._backlog.setdefault(who, []).append(status)
@@ -89,6 +90,18 @@ class Tracer:
         if not self._backlog[tid]:
             del self._backlog[tid]
         return status
+
+    def next_event(self, tid: int, options: int = 0) -> tuple[int, int]:
+        """waitpid, except that a dying thread is seen off at once: others may be unable to go on until it has gone."""
+        while True:
+            who, status = os.waitpid(tid, options | abi.WALL)
+            if ptrace.event(status) != ptrace.EVENT_EXIT:
+                return who, status
+            if thread := self.threads.get(who):
+                thread.held = False
+            self.ids.on_death(who)
+            with suppress(*GONE):
+                ptrace.resume(who)
 
     def handle(self, tid: int, status: int) -> None:
         if not os.WIFSTOPPED(status):

@@ -12,7 +12,7 @@ from ckpt.arch import NATIVE
 from ckpt.arch.base import WORD, signed
 from ckpt.linux import abi, memory, procfs, ptrace, seccomp, signals
 from ckpt.linux.seccomp import Rule
-from ckpt.tracee import reentry
+from ckpt.tracee import mutexes, reentry
 from ckpt.tracee.ids import Ids
 from ckpt.tracee.interrupted import NAMES, arguments_of
 from ckpt.tracee.tasks import Thread
@@ -36,6 +36,7 @@ class Spec(NamedTuple):
 _FIRST = Spec({0: "pid"}, when=(0, _ANY))  # 0 means the caller, and needs no translation
 _CLOCK = Spec({0: "clock"}, when=(0, _NEGATIVE))
 _SPECS: dict[str, Spec] = {
+    "futex": Spec(when=(1, 0, mutexes.OPERATIONS)),  # first, as the filter tries its rules in order
     **dict.fromkeys(("getpid", "gettid", "getppid", "set_tid_address", "setsid"), Spec(result="pid")),
     **dict.fromkeys(("tkill", "rt_sigqueueinfo", "pidfd_open", "process_vm_readv", "process_vm_writev"), _FIRST),
     **dict.fromkeys(("prlimit64", "get_robust_list", "migrate_pages", "move_pages"), _FIRST),
@@ -124,6 +125,9 @@ class Translation(Ids):
             memory.poke(tid, for_child, abi.INT.pack(seen))
         parent.at_exit.append(partial(self._finish, {}, "pid"))
 
+    def on_death(self, tid: int) -> None:
+        mutexes.on_death(tid, self.seen(tid))
+
     def on_signal(self, thread: Thread, info: bytes) -> None:
         if (translated := signals.with_sender(info, self.seen)) != info:
             ptrace.set_siginfo(thread.tid, translated)
@@ -132,6 +136,9 @@ class Translation(Ids):
         index = ptrace.message(thread.tid)
         name = _TRACED[index] if index < len(_TRACED) else ""
         if not name or (name in ("getpid", "gettid") and not {thread.tid, thread.process.pid} & self._seen.keys()):
+            return
+        if name == "futex":
+            mutexes.on_call(thread, self.seen(thread.tid))
             return
         registers = ptrace.get_registers(thread.tid)
         arguments = arguments_of(registers)
