@@ -185,6 +185,9 @@ class Table(Restoring):
     def skip_file(self, index: int) -> None:
         self._wanted_files[index] -= 1
 
+    def remote(self, seen: int) -> Remote:
+        return self.tree.remotes[seen]
+
     def holders(self, description: int) -> list[tuple[Remote, int]]:
         return self._holders.get(description, [])
 

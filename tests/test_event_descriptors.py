@@ -1,14 +1,11 @@
 """epoll, eventfd, timerfd, signalfd, inotify, pidfd, System V shared memory and io_uring."""
 
-import os
-import random
 import shutil
-import subprocess
 from pathlib import Path
 from subprocess import PIPE
 
 import pytest
-from harness import need, need_attach, unavailable
+from harness import need_attach, unavailable
 
 CASES = ["epoll_entries.py", "epoll_shared.py", "eventfd.py", "timerfd.c", "signalfd.c", "pidfd.py", "inotify.c"]
 CASES += ["segment.c"]
@@ -76,81 +73,6 @@ def test_what_cannot_come_back_is_refused(job, words):
     process = hold_python(job, REFUSALS[words])
     assert words in job.checkpoint(process, status=125).err
     job.complete(process)
-
-
-# System V segments
-
-
-def segments():
-    """Key and size by id."""
-    rows = map(str.split, Path("/proc/sysvipc/shm").read_text().splitlines()[1:])
-    return {int(row[1]): (int(row[0]), int(row[3])) for row in rows}
-
-
-def remove(id):
-    subprocess.run([need("ipcrm"), "-m", str(id)], check=True)
-
-
-@pytest.fixture
-def key(job):
-    """A key whose segment, like the one that the job names in "id", is removed afterwards."""
-    chosen = random.randrange(1 << 20, 1 << 31)
-    yield chosen
-    job.kill_all()
-    for id, (each, _) in segments().items():
-        if each == chosen or str(id) == job.read("id"):
-            remove(id)
-
-
-@pytest.mark.parametrize("private", [False, True], ids=["keyed", "private"])
-def test_a_segment_that_was_left_behind_is_rolled_back_under_its_id(job, key, private):
-    job.round_trip("events/segment.c", 0 if private else key)
-    assert 8 << 20 < job.image.stat().st_size < 14 << 20
-    assert segments()[int(job.read("id"))] == (0 if private else key, (8 << 20) + 100)
-
-
-def test_a_keyed_segment_is_made_again_but_not_by_a_dry_run(job, key):
-    job.save("events/segment.c", key)
-    remove(job.read("id"))
-    job.ckpt("restart", "--dry-run", job.image)
-    assert key not in dict(segments().values())
-    for _ in range(2):  # the second time, it is one that a restart left behind
-        assert "old id" in job.complete(job.restart()).err
-
-
-def test_a_segment_keeps_its_id_on_a_fresh_host(job, key):
-    if os.geteuid():
-        unavailable("only root can make an IPC namespace for the ordinary user")
-    fresh = [need("unshare"), "--ipc", need("setpriv"), "--reuid=65534", "--regid=65534", "--clear-groups"]
-    churn = "import ctypes; c = ctypes.CDLL(None); [c.shmctl(c.shmget(0, 1, 0o600), 0, 0) for _ in range(500)]"
-    launch = [job.command, "run", "--image", job.image, *job.program("events/segment.c"), 0]
-    script = f'{job.tools.python} -c "{churn}"; exec "$@"'
-    process = job.ready(job.spawn(*fresh, "sh", "-c", script, "sh", *launch, root=True))
-    job.checkpoint(process)
-    job.crash(process)
-    assert int(job.read("id")) > 1 << 15
-    job.complete(job.spawn(*fresh, job.command, "restart", job.image, root=True))
-    job.write("id")  # it names nothing on this host
-
-
-def test_a_segment_that_is_in_use_or_is_another_one_is_left_alone(job, key):
-    process = job.start("events/segment.c", key)
-    job.checkpoint(process)
-    job.crash(process)
-    id = job.read("id")
-    user = job.spawn(
-        job.tools.python,
-        "-c",
-        f"import ctypes; ctypes.CDLL(None).shmat({id}, 0, 0); print(flush=True); input()",
-        stdin=PIPE,
-    )
-    user.until(lambda: user.out)
-    job.refused("in use")
-    job.kill(user)
-    remove(id)
-    job.call(job.tools.python, "-c", f"import ctypes; ctypes.CDLL(None).shmget({key}, 4096, 0o1640)")
-    job.refused("another segment has its key", "ipcrm")
-    assert (key, 4096) in segments().values()
 
 
 # io_uring

@@ -90,6 +90,7 @@ class Saving(_Shared, ABC):
     descriptions: list[OpenFile]  # one descriptor for each description, at its index
     tables: dict[int, dict[int, OpenFile]]  # every descriptor, by OpenFile.pid and number
     instant: int = 0  # our monotonic time when the job's clocks were read; a restart takes them up from there
+    started: float = 0.0  # the time of day at which the job began its first life
     terminal: Terminal | None = None  # of the terminal that the job was started on
 
     @abstractmethod
@@ -114,11 +115,15 @@ class Saving(_Shared, ABC):
 
     @abstractmethod
     def add(self, state: "Kind") -> int:
-        """A description that no descriptor refers to, for a mapping's sake."""
+        """A description that no descriptor refers to, such as one for a mapping's sake."""
 
     @abstractmethod
     def seen(self, host_id: int) -> int | None:
         """The job's own id for one of its processes or threads; None for an outsider."""
+
+    @abstractmethod
+    def was_member(self, host_pid: int) -> bool:
+        """Whether a process is of the job, or lately was. ckpt counts too, having acted for the job at a restart."""
 
     @abstractmethod
     def is_foreground(self, terminal: int) -> bool:
@@ -155,6 +160,10 @@ class Restoring(_Shared, ABC):
     @abstractmethod
     def lend(self, seen: int, ours: Sequence[int]) -> AbstractContextManager[tuple[Remote | None, Sequence[int]]]:
         """In `prepare`: one of the job's processes, if it is alive, and the numbers at which it has our descriptors."""
+
+    @abstractmethod
+    def remote(self, seen: int) -> Remote:
+        """For calls in one of the job's live processes."""
 
     @abstractmethod
     def holders(self, description: int) -> list[tuple[Remote, int]]:
@@ -208,6 +217,10 @@ class Kind(Struct, omit_defaults=True):
     def save_mapping(cls, pid: int, area: procfs.Area, saving: Saving) -> int | None:
         """The description whose `map` makes this mapping again, if it is one of this kind's."""
         return None
+
+    @classmethod
+    def save_unheld(cls, saving: Saving) -> None:
+        """Last of all: adds the job's objects of this kind that no descriptor or mapping leads to."""
 
     def describe(self, manifest: Manifest) -> str:
         """A few words for a table of descriptors."""

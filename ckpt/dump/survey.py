@@ -136,12 +136,13 @@ class Survey:
 
     def _save_files(self, frozen: ExitStack, warn: Callable[[str], None]) -> Table:
         table = Table(self.subjects, self._seen, self.files, warn)
-        table.instant = self._instant
+        table.instant, table.started = self._instant, self._target.job.started
         frozen.enter_context(table.cleanup)
         table.save(self._target.streams)
         for subject in self.subjects:
             subject.record.executable = self.files.add_executable(subject.pid)
             mappings.save(subject, table)
+        table.save_unheld()
         self._obstacles += table.obstacles
         return table
 

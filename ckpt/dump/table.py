@@ -59,6 +59,15 @@ class Table(Saving):
         for pid, subject in self._subjects.items():
             self._record_table(subject.record, self.tables[pid])
 
+    def save_unheld(self) -> None:
+        for kind in descriptors.all_kinds():
+            try:
+                kind.save_unheld(self)
+            except ProcessLookupError:
+                raise
+            except OSError as error:
+                self.obstacles.append(Unsupported(f"cannot examine the job's System V objects: {reason(error)}"))
+
     def _own_streams(self, files: Sequence[OpenFile]) -> dict[int, OpenFile]:
         first = next(iter(self.tables.values()))
 
@@ -144,6 +153,10 @@ class Table(Saving):
 
     def seen(self, host_id: int) -> int | None:
         return self._seen.get(host_id)
+
+    def was_member(self, host_pid: int) -> bool:
+        departed = next(iter(self._subjects.values())).tracer.departed
+        return host_pid in self._seen or host_pid == os.getpid() or (host_pid in departed and procfs.is_dead(host_pid))
 
     def is_foreground(self, terminal: int) -> bool:
         stats = [subject.stat for subject in self._subjects.values()]

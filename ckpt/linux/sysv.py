@@ -1,59 +1,99 @@
-"""System V shared memory."""
+"""System V shared memory, semaphore sets and message queues."""
 
 import ctypes
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from typing import NamedTuple
+import errno
+import struct
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from typing import Literal, NamedTuple
 
 from ckpt.linux import abi, libc, procfs
 
-IPC_RMID, IPC_CREAT, IPC_EXCL = 0, 0o1000, 0o2000
+Family = Literal["shm", "sem", "msg"]
+
+IPC_CREAT, IPC_EXCL, IPC_NOWAIT = 0o1000, 0o2000, 0o4000
 SHM_DEST, SHM_RDONLY = 0o1000, 0o10000
 MADV_REMOVE = 9
-_SLOTS = 1 << 15  # an id is a slot and, above it, the number of rounds made through the slots
-_ROUND = 64  # slots in a round, while few are in use
-_MOST_ATTEMPTS = 200_000
+SEM_UNDO, SEM_MAX = 0x1000, 32767
+SEM_OPERATION = struct.Struct("Hhh")  # which semaphore, the change, flags
+SLOTS = 1 << 15  # an id is a slot and, above it, the number of rounds made through the slots
+_ROUNDS, _QUICK_ROUNDS = 1 << 16, 3000
+_ROUND = 64  # slots in a round, or half as many again as are in use
+_IPC_RMID, _IPC_SET, _IPC_STAT = 0, 1, 2
+_GETPID, _GETALL, _GETNCNT, _GETZCNT, _SETALL = 11, 13, 14, 15, 17
+_MSG_COPY = 0o40000
+_MESSAGE_TYPE = struct.Struct("q")
+_QUEUE_STATUS = struct.Struct("88sQ24s")  # struct msqid64_ds, around its capacity
 
 
-class Segment(NamedTuple):
+class Entry(NamedTuple):
+    """A line of /proc/sysvipc."""
+
     key: int
     id: int
     mode: int
-    size: int
-    creator: int  # a pid
-    attachments: int
     owner: int
+    changed: int  # the second at which it was made, or last set up
+    size: int  # a segment's bytes, a set's semaphores, or the bytes in a queue
+    items: int  # a segment's attachments, or a queue's messages
+    pids: tuple[int, ...]  # of a segment's creator and last user, or a queue's last sender and receiver
 
 
-def segments() -> dict[int, Segment]:
+_COLUMNS = {
+    "shm": ("size", "nattch", "cpid", "lpid"),
+    "sem": ("nsems", ""),
+    "msg": ("cbytes", "qnum", "lspid", "lrpid"),
+}
+
+
+def listing(family: Family) -> dict[int, Entry]:
     """By id."""
-    rows = (line.split() for line in procfs.read("/proc/sysvipc/shm").splitlines()[1:])
-    return {
-        int(id): Segment(int(key), int(id), int(mode, 8), int(size), int(creator), int(attachments), int(owner))
-        for key, id, mode, size, creator, _, attachments, owner, *_ in rows
-    }
+    try:
+        heading, *lines = map(str.split, procfs.read(f"/proc/sysvipc/{family}").decode().splitlines())
+    except FileNotFoundError:
+        return {}
+    entries = {}
+    for words in lines:
+        row = dict(zip(heading, words, strict=False))
+        key, id, mode = int(words[0]), int(words[1]), int(words[2], 8)
+        size, items, *pids = (int(row.get(name, 0)) for name in _COLUMNS[family])
+        entries[id] = Entry(key, id, mode, int(row["uid"]), int(row["ctime"]), size, items, tuple(pids))
+    return entries
 
 
-def remove(id: int) -> None:
-    """The segment goes with its last attachment."""
+def remove(family: Family, id: int) -> None:
+    """A segment goes with its last attachment."""
     with suppress(OSError):
-        libc.syscall("shmctl", id, IPC_RMID, 0)
+        libc.syscall(f"{family}ctl", id, _IPC_RMID, _IPC_RMID)  # semctl's command comes one place later
 
 
-def create(key: int, size: int, mode: int, wanted: int) -> int:
-    """A new segment, with the id `wanted` if that can be had.
+def _make(family: Family, key: int, size: int, mode: int) -> int:
+    return libc.syscall(f"{family}get", key, *[size] * (family != "msg"), IPC_CREAT | IPC_EXCL | mode)
 
-    Only root can choose an id. But ids are given out in order, so anyone can reach one that lies a little ahead.
+
+def create(family: Family, key: int, size: int, mode: int, wanted: int, *, patient: bool = False) -> int:
+    """A new object, with the id `wanted` if that comes up within a second, or if we are `patient`.
+
+    Only root can choose an id. But ids are given out in a circle, so anyone can make and remove objects until it comes.
     """
     with suppress(OSError):
-        procfs.write("/proc/sys/kernel/shm_next_id", str(wanted))
-    attempts = 0
-    while True:
-        id = libc.syscall("shmget", key, size, IPC_CREAT | IPC_EXCL | mode)
-        attempts += 1
-        if id >= wanted or attempts + (wanted - id) // _SLOTS * _ROUND > _MOST_ATTEMPTS:
-            return id
-        remove(id)
+        procfs.write(f"/proc/sys/kernel/{family}_next_id", str(wanted))
+    id = _make(family, key, size, mode)
+    left = (wanted - id) % (_ROUNDS * SLOTS)
+    if not left or (left > _QUICK_ROUNDS * SLOTS and not patient):
+        return id
+    with ExitStack() as widening:
+        for _ in range(wanted % SLOTS * 2 // 3 + 2 if wanted % SLOTS >= _ROUND else 0):
+            if (filler := _make(family, 0, 1, mode)) % SLOTS == wanted % SLOTS:
+                remove(family, filler)
+            else:
+                widening.callback(remove, family, filler)
+        while left:
+            remove(family, id)
+            id = _make(family, key, size, mode)
+            if left < (left := (wanted - id) % (_ROUNDS * SLOTS)):  # somebody else got it
+                break
+    return id
 
 
 @contextmanager
@@ -63,3 +103,60 @@ def attached(id: int, size: int) -> Iterator[memoryview]:
         yield memoryview((ctypes.c_char * abi.page_up(size)).from_address(address)).cast("B")
     finally:
         libc.syscall("shmdt", address)
+
+
+def _ask_each(entry: Entry, command: int) -> list[int]:
+    """No answers for a set that is closed to us, or has just been removed."""
+    with suppress(OSError):
+        return [libc.syscall("semctl", entry.id, index, command, 0) for index in range(entry.size)]
+    return []
+
+
+def semaphore_users(entry: Entry) -> list[int]:
+    return _ask_each(entry, _GETPID)
+
+
+def has_waiters(entry: Entry) -> bool:
+    return any(_ask_each(entry, _GETNCNT) + _ask_each(entry, _GETZCNT))
+
+
+def semaphore_values(id: int, count: int) -> list[int]:
+    values = libc.buffer(struct.calcsize(f"{count}H"))
+    libc.syscall("semctl", id, 0, _GETALL, values)
+    return list(struct.unpack(f"{count}H", values.raw))
+
+
+def set_semaphores(id: int, values: Sequence[int]) -> None:
+    """This also clears what any process would undo at its exit."""
+    libc.syscall("semctl", id, 0, _SETALL, struct.pack(f"{len(values)}H", *values))
+
+
+def receive(id: int, room: int, *, peek_at: int | None = None) -> tuple[int, bytes] | None:
+    """The type and text of the queue's first message, or of the one at a position, which then stays."""
+    message = libc.buffer(_MESSAGE_TYPE.size + room)
+    try:
+        size = libc.syscall("msgrcv", id, message, room, peek_at or 0, IPC_NOWAIT | _MSG_COPY * (peek_at is not None))
+    except OSError as error:
+        if error.errno != errno.ENOMSG:
+            raise
+        return None
+    return _MESSAGE_TYPE.unpack_from(message)[0], message.raw[_MESSAGE_TYPE.size :][:size]
+
+
+def send(id: int, kind: int, text: bytes) -> None:
+    libc.syscall("msgsnd", id, _MESSAGE_TYPE.pack(kind) + text, len(text), IPC_NOWAIT)
+
+
+def _queue_status(id: int) -> tuple[bytes, int, bytes]:
+    status = libc.buffer(_QUEUE_STATUS.size)
+    libc.syscall("msgctl", id, _IPC_STAT, status)
+    return _QUEUE_STATUS.unpack(status.raw)
+
+
+def queue_capacity(id: int) -> int:
+    return _queue_status(id)[1]
+
+
+def set_queue_capacity(id: int, capacity: int) -> None:
+    before, _, after = _queue_status(id)
+    libc.syscall("msgctl", id, _IPC_SET, _QUEUE_STATUS.pack(before, capacity, after))

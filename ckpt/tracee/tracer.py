@@ -2,6 +2,7 @@
 
 import os
 import signal
+from collections import deque
 from contextlib import suppress
 
 from ckpt.linux import abi, procfs, ptrace, signals
@@ -41,6 +42,7 @@ class Tracer:
         self.processes: dict[int, Process] = {}
         self.threads: dict[int, Thread] = {}
         self.stand_ins: set[int] = set()  # traced, but not of the job: a pid namespace's init and the like
+        self.departed: deque[int] = deque(maxlen=4096)  # the processes that have ended last
         self.freezing = False
         self.cpu_level = ""  # the baseline that every program of the job is kept to, if any
         self._backlog: dict[int, list[int]] = {}
@@ -106,7 +108,8 @@ class Tracer:
     def handle(self, tid: int, status: int) -> None:
         if not os.WIFSTOPPED(status):
             self.forget(tid)
-            self.processes.pop(tid, None)
+            if self.processes.pop(tid, None):
+                self.departed.append(tid)
             self._unnamed.pop(tid, None)
             self.observer.on_exit(tid, status)
             self.stand_ins.discard(tid)

@@ -1,10 +1,11 @@
-"""System V shared memory that the job has attached. A segment has no descriptor, only mappings."""
+"""System V shared memory that the job has attached, or has used. A segment has no descriptor, only mappings."""
 
 import os
 from functools import partial
 
 from ckpt import ranges
-from ckpt.descriptors.base import Kind, Restoring, Saving
+from ckpt.descriptors.base import Kind, OpenFile, Restoring, Saving
+from ckpt.descriptors.ipc import READ_WRITE, is_the_jobs
 from ckpt.errors import CkptError, Unsupported, explained
 from ckpt.image import content
 from ckpt.image.records import Manifest, Mapping
@@ -12,7 +13,7 @@ from ckpt.linux import abi, libc, procfs, sysv
 from ckpt.tracee.remote import Remote, Syscall
 from ckpt.units import format_size
 
-_READ_WRITE = 0o600
+_listing = partial(sysv.listing, "shm")
 
 
 def _is_segment(area: procfs.Area) -> bool:
@@ -40,20 +41,31 @@ class SharedSegment(Kind):
     def save_mapping(cls, pid: int, area: procfs.Area, saving: Saving) -> int | None:
         if not _is_segment(area):
             return None
-        segment = saving.once("segments", sysv.segments)[area.inode]
+        segment = saving.once("segments", _listing)[area.inode]
         mappings = saving.once("attachments", partial(_attachments, saving))[segment.id]
         base = area.start - area.offset
         parts = [(each.start, each.end) for owner, each in mappings if (owner, each.start - each.offset) == (pid, base)]
         prefix = f"cannot checkpoint {procfs.name(pid)}: System V segment {segment.id}, at {base:#x},"
         if ranges.subtract([(base, base + abi.page_up(segment.size))], ranges.merge(parts)):
             raise Unsupported(f"{prefix} is partly unmapped", "detach it with shmdt, not munmap")
-        if os.geteuid() and (segment.owner != os.geteuid() or segment.mode & _READ_WRITE != _READ_WRITE):
+        if os.geteuid() and (segment.owner != os.geteuid() or segment.mode & READ_WRITE != READ_WRITE):
             raise Unsupported(f"{prefix} is read-only or another user's", "detach it before checkpointing")
-        if segment.attachments > len(mappings):
+        if segment.items > len(mappings):
             saving.warn(f"System V segment {segment.id} is shared with a process outside the job; a restart ends that")
         file, removed = saving.mapped_object(pid, area), bool(segment.mode & sysv.SHM_DEST)
         state = cls(segment.id, segment.key, segment.size, segment.mode & 0o777, file, removed)
         return saving.once(("segment", segment.id), partial(saving.add, state))
+
+    @classmethod
+    def save_unheld(cls, saving: Saving) -> None:
+        for segment in saving.once("segments", _listing).values():
+            used = not segment.items and any(map(saving.was_member, segment.pids))
+            if used and is_the_jobs(segment, "System V segment", saving):
+                copy = saving.keep(libc.memfd_create(b"segment"))
+                with sysv.attached(segment.id, segment.size) as memory, open(copy, "wb", closefd=False) as stream:
+                    stream.write(memory)
+                file = saving.regular_file(OpenFile(os.getpid(), copy, "ckpt"))
+                saving.add(cls(segment.id, segment.key, segment.size, segment.mode & 0o777, file))
 
     def describe(self, manifest: Manifest) -> str:
         key = f" with key {self.key & 0xFFFFFFFF:#x}" if self.key else ""
@@ -69,34 +81,35 @@ class SharedSegment(Kind):
         """The segment that an earlier life of the job left here. Raises if another has its key or its id."""
         if self.removed:
             return None
-        present = restoring.once("segments", sysv.segments)
+        present = restoring.once("segments", _listing)
         keyed = next((each for each in present.values() if self.key and each.key == self.key), None)
         found, name = keyed or present.get(self.id), self.describe(restoring.manifest)
         if found is None or (found is not keyed and os.geteuid() not in (0, found.owner)):
             return None
         same_boot = restoring.manifest.host.boot == procfs.boot_id()
         is_same = (found.key, found.size, found.mode & 0o777) == (self.key, self.size, self.mode)
-        is_ours = (same_boot and found.id == self.id) or procfs.is_dead(found.creator)
+        is_ours = (same_boot and found.id == self.id) or procfs.is_dead(found.pids[0])
         if not (is_same and is_ours and found.owner == os.geteuid()):
             raise CkptError(
                 f"cannot bring back {name}: another segment has its {'key' if keyed else 'id'}",
                 f"if that one is not needed, remove it with `ipcrm -m {found.id}`",
             )
-        if found.attachments:
+        if found.items:
             raise CkptError(f"cannot bring back {name}: it is in use", "restart once no process has it attached")
         return found.id
 
     def _make(self, restoring: Restoring) -> int:
         left = self._left_behind(restoring)
         with explained(f"cannot bring back {self.describe(restoring.manifest)}", "check kernel.shmmax and shmall"):
-            id = sysv.create(self.key, self.size, self.mode, self.id) if left is None else left
-            if left is None:
-                restoring.undo.callback(sysv.remove, id)
+            id = left
+            if id is None:
+                id = sysv.create("shm", self.key, self.size, self.mode, self.id)
+                restoring.undo.callback(sysv.remove, "shm", id)
             memory = restoring.cleanup.enter_context(sysv.attached(id, self.size))
         if id != self.id and not self.removed:
             restoring.notice(f"warning: System V segment {self.id} is now {id}; calls that name the old id will fail")
         if self.removed or (id != self.id and not self.key):  # nobody could name it to remove it
-            sysv.remove(id)
+            sysv.remove("shm", id)
         if left is None:
             self._fill(memory, restoring)
         else:
@@ -109,6 +122,9 @@ class SharedSegment(Kind):
             for start in list(content.data_blocks(copy, len(memory))):
                 os.preadv(copy, [memory[start : start + content.DIGEST_BLOCK]], start)
                 libc.call("fallocate", copy, abi.FALLOC_PUNCH_HOLE, start, content.DIGEST_BLOCK)
+
+    def finish(self, description: int, restoring: Restoring) -> None:
+        restoring.once("new segments", partial(_make_all, restoring))
 
     def map(self, description: int, mapping: Mapping, remote: Remote, restoring: Restoring) -> None:
         """An attachment that mprotect has split comes as several mappings, in order."""
