@@ -29,3 +29,4 @@ class Options(NamedTuple):
     accept_changed_inputs: bool = False
     trust: bool = False
     dry_run: bool = False
+    proc_paths: bool = False

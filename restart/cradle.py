@@ -34,8 +34,8 @@ class Cradle:
     own_user_namespace = False
     keeps_clocks = False
 
-    def __init__(self, tracer: Tracer, manifest: Manifest) -> None:
-        self.tracer, self._manifest = tracer, manifest
+    def __init__(self, tracer: Tracer, manifest: Manifest, *, proc_paths: bool) -> None:
+        self.tracer, self._manifest, self._proc_paths = tracer, manifest, proc_paths
         self._outbox, self._inbox = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
         used = ranges.merge((each.start, each.end) for process in manifest.processes for each in process.mappings)
         room = WORKSHOP_SIZE + PARKING_SIZE + 2 * abi.PAGE
@@ -143,7 +143,7 @@ class Cradle:
     def _translate(self) -> None:
         from ckpt.tracee import translation
 
-        code = translation.filter_program()
+        code = translation.filter_program(paths=self._proc_paths or _uses_psutil(self._manifest))
         count = len(code) // seccomp.INSTRUCTION.size
         program = Placed(
             seccomp.PROGRAM.size + len(code), lambda at: seccomp.PROGRAM.pack(count, at + seccomp.PROGRAM.size) + code
@@ -185,6 +185,11 @@ class Cradle:
     @property
     def first_free(self) -> int:
         return LAST_PID + 1 if self.namespaced else INBOX + 1
+
+
+def _uses_psutil(manifest: Manifest) -> bool:
+    """It looks a process up by its pid, and fails if that leads nowhere; many scripts log their memory with it."""
+    return any(os.path.basename(file.path).startswith(b"_psutil_linux") for file in manifest.files)
 
 
 def _all_ids(manifest: Manifest) -> list[int]:

@@ -46,6 +46,7 @@ class Loader:
         """`is_copy` tells whether a pid belongs to a live copy of this job; `own_files` are ckpt's, and stay."""
         maps = [(os.fsencode(old), os.fsencode(new)) for old, new in options.maps]
         self._image, self._manifest, self._store = image, image.manifest, Store(image.path)
+        self._proc_paths = options.proc_paths
         with log.phase("checks"):
             host.check(self._manifest)
             self.places = Places(self._manifest, self._store.path, maps)
@@ -83,7 +84,7 @@ class Loader:
     def _build(self, tracer: Tracer) -> Restored:
         manifest, table = self._manifest, self._table
         table.files = files = Rollback(self._image, self.plans, self._store, table)
-        cradle = Cradle(tracer, manifest)
+        cradle = Cradle(tracer, manifest, proc_paths=self._proc_paths)
         table.cleanup.callback(cradle.close)
         with log.phase("files"):
             files.prepare()

@@ -22,6 +22,17 @@ def test_an_image_moves_between_sorts_of_host(job, program, first):
     job.complete(job.restart())
 
 
+def test_paths_in_proc_follow_translated_ids_on_request(job):
+    job.confined = True
+    job.save("proc_paths.py")
+    job.overrun(job.ping(job.restart("--proc-paths")))
+    job.complete(job.restart("--proc-paths"))
+
+
+def test_psutil_finds_its_own_process(job, each_host):
+    job.round_trip("proc_paths.py", "psutil")
+
+
 def save_with_library(job, *options):
     """Leaves the image of ./program, which has loaded ./library.so."""
     job.call("cp", *job.program("uses_library.c"), "program")

@@ -106,6 +106,7 @@ def add_supervision(parser: argparse.ArgumentParser) -> None:
         "--map", dest="maps", type=typed(_move), action="append", default=[], metavar="OLD=NEW", help="a path has moved"
     )
     add("--accept-changed-inputs", action="store_true", help="go on even though an input has changed")
+    add("--proc-paths", action="store_true", help="without namespaces, translate the ids in /proc/PID paths too")
     add("--trust", action="store_true", help="accept an image that another user owns or can write")
 
 

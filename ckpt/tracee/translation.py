@@ -12,12 +12,12 @@ from ckpt.arch import NATIVE
 from ckpt.arch.base import WORD, signed
 from ckpt.linux import abi, memory, procfs, ptrace, seccomp, signals
 from ckpt.linux.seccomp import Rule
-from ckpt.tracee import mutexes, reentry
+from ckpt.tracee import mutexes, proc_paths, reentry
 from ckpt.tracee.ids import Ids
 from ckpt.tracee.interrupted import NAMES, arguments_of
 from ckpt.tracee.tasks import Thread
 
-Kind = Literal["pid", "group", "session", "pid-or-group", "clock", "which", "ioprio", "waitid"]
+Kind = Literal["pid", "group", "session", "pid-or-group", "clock", "which", "ioprio", "waitid", "path"]
 _ANY, _NEGATIVE = 0xFFFFFFFF, 0x80000000
 _TIOCGSID = 0x5429
 _CLONE_ARGS = struct.Struct("Q8xQQ")  # flags, child_tid, parent_tid
@@ -57,12 +57,14 @@ _SPECS: dict[str, Spec] = {
     "fcntl": Spec(when=(1, 0, (fcntl.F_SETOWN, abi.F_SETOWN_EX, abi.F_GETOWN_EX))),
     "ioctl": Spec(when=(1, 0, (termios.TIOCSPGRP, termios.TIOCGPGRP, _TIOCGSID))),
     "getsockopt": Spec(when=(2, 0, (_SO_PEERCRED,))),
+    **{name: Spec({position: "path"}) for name, position in proc_paths.CALLS.items()},  # last, as they are optional
 }
 _TRACED = [name for name in _SPECS if name in NATIVE.calls]
 
 
-def filter_program() -> bytes:
-    return seccomp.compile_filter([Rule(NATIVE.calls[name], *(_SPECS[name].when or ())) for name in _TRACED])
+def filter_program(*, paths: bool) -> bytes:
+    names = (name for name in _TRACED if paths or name not in proc_paths.CALLS)
+    return seccomp.compile_filter([Rule(NATIVE.calls[name], *(_SPECS[name].when or ())) for name in names])
 
 
 class Translation(Ids):
@@ -147,8 +149,13 @@ class Translation(Ids):
             kinds = {2: "pid-or-group"}
         originals = {}
         for position, kind in kinds.items():
-            seen = signed(arguments[position], 32)
-            if (local := self._argument(kind, seen, arguments)) != seen:
+            if kind == "path":
+                seen = arguments[position]
+                local = proc_paths.translated(thread.tid, registers, seen, self.local)
+            else:
+                seen = signed(arguments[position], 32)
+                local = self._argument(kind, seen, arguments)
+            if local != seen:
                 originals[NATIVE.arguments[position]] = arguments[position]
                 registers[NATIVE.arguments[position]] = local & WORD
         if originals:
