@@ -1,4 +1,4 @@
-"""What System V semaphore sets and message queues have in common. A job holds nothing of one but its id."""
+"""What System V objects have in common. A job holds nothing of a semaphore set or a message queue but its id."""
 
 import os
 from collections.abc import Iterator, Sequence
@@ -24,6 +24,16 @@ def is_the_jobs(entry: sysv.Entry, name: str, saving: Saving) -> bool:
         return True
     saving.warn(f"{name} {entry.id} is older than the job or another user's; a restart finds it as it is by then")
     return False
+
+
+def create_as(family: sysv.Family, key: int, size: int, mode: int, wanted: int) -> int:
+    """A new object, which has the id `wanted` unless another stands in its place."""
+    id = sysv.create(family, key, size, mode, wanted)
+    if id == wanted or any(each != id and not (each - wanted) % sysv.SLOTS for each in sysv.listing(family)):
+        return id
+    sysv.remove(family, id)
+    log.say(f"going round this host's System V ids to reach {wanted}, which takes a while")
+    return sysv.create(family, key, size, mode, wanted, patient=True)
 
 
 class IpcObject(Kind):
@@ -102,11 +112,7 @@ class IpcObject(Kind):
         what, left = f"cannot bring back {self.describe(restoring.manifest)}", self._left_behind(restoring)
         with explained(what, "check this host's limits with `ipcs -l`"):
             if left is None:
-                create = partial(sysv.create, self.family, self.key, self.size, self.mode, self.id)
-                if (id := create()) != self.id:
-                    sysv.remove(self.family, id)
-                    log.say(f"going round this host's ids to reach that of {self.name} {self.id}, which takes a while")
-                    id = create(patient=True)
+                id = create_as(self.family, self.key, self.size, self.mode, self.id)
                 restoring.undo.callback(sysv.remove, self.family, id)
                 if id != self.id:
                     raise CkptError(f"{what}: another process has just taken its id", "try again")

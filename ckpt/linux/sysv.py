@@ -17,7 +17,7 @@ MADV_REMOVE = 9
 SEM_UNDO, SEM_MAX = 0x1000, 32767
 SEM_OPERATION = struct.Struct("Hhh")  # which semaphore, the change, flags
 SLOTS = 1 << 15  # an id is a slot and, above it, the number of rounds made through the slots
-_ROUNDS, _QUICK_ROUNDS = 1 << 16, 3000
+_ROUNDS, _QUICK_ROUNDS, _AT_ONCE = 1 << 16, 3000, 10_000
 _ROUND = 64  # slots in a round, or half as many again as are in use
 _IPC_RMID, _IPC_SET, _IPC_STAT = 0, 1, 2
 _GETPID, _GETALL, _GETNCNT, _GETZCNT, _SETALL = 11, 13, 14, 15, 17
@@ -72,28 +72,48 @@ def _make(family: Family, key: int, size: int, mode: int) -> int:
 
 
 def create(family: Family, key: int, size: int, mode: int, wanted: int, *, patient: bool = False) -> int:
-    """A new object, with the id `wanted` if that comes up within a second, or if we are `patient`.
+    """A new object, with the id `wanted` if that comes up within a second or so, or if we are `patient`.
 
     Only root can choose an id. But ids are given out in a circle, so anyone can make and remove objects until it comes.
     """
+
+    def distance(id: int) -> int:
+        return (wanted - id) % (_ROUNDS * SLOTS)
+
     with suppress(OSError):
         procfs.write(f"/proc/sys/kernel/{family}_next_id", str(wanted))
     id = _make(family, key, size, mode)
-    left = (wanted - id) % (_ROUNDS * SLOTS)
-    if not left or (left > _QUICK_ROUNDS * SLOTS and not patient):
+    if not (left := distance(id)) or (left > _QUICK_ROUNDS * SLOTS and not patient):
         return id
-    with ExitStack() as widening:
-        for _ in range(wanted % SLOTS * 2 // 3 + 2 if wanted % SLOTS >= _ROUND else 0):
-            if (filler := _make(family, 0, 1, mode)) % SLOTS == wanted % SLOTS:
-                remove(family, filler)
-            else:
-                widening.callback(remove, family, filler)
+    with _crowded(family, wanted % SLOTS, shorten=patient):
         while left:
             remove(family, id)
+            _pass_over(family, min(left // SLOTS - 2, _AT_ONCE))  # a round has at least one id
             id = _make(family, key, size, mode)
-            if left < (left := (wanted - id) % (_ROUNDS * SLOTS)):  # somebody else got it
+            if left < (left := distance(id)):  # somebody else has it
                 break
     return id
+
+
+@contextmanager
+def _crowded(family: Family, slot: int, *, shorten: bool) -> Iterator[None]:
+    """Occupies other slots: so many that a round reaches `slot`, or as many as a round can have without growing."""
+    needed = max(slot + 3 if slot >= _ROUND else 0, _ROUND if shorten else 0) * 2 // 3
+    with ExitStack() as fillers:
+        for _ in range(needed - (len(listing(family)) if slot < _ROUND else 0)):
+            if (filler := _make(family, 0, 1, 0)) % SLOTS == slot:
+                remove(family, filler)
+            else:
+                fillers.callback(remove, family, filler)
+        yield
+
+
+def _pass_over(family: Family, count: int) -> None:
+    """Uses up ids. There may be a million to go, so this calls the C library directly."""
+    make, control = (getattr(libc.library, family + verb) for verb in ("get", "ctl"))
+    size = 0 if family == "msg" else 1  # msgget has its flags there
+    for _ in range(count):
+        control(make(0, size, 0), _IPC_RMID, _IPC_RMID)
 
 
 @contextmanager

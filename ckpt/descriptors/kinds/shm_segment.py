@@ -5,7 +5,7 @@ from functools import partial
 
 from ckpt import ranges
 from ckpt.descriptors.base import Kind, OpenFile, Restoring, Saving
-from ckpt.descriptors.ipc import READ_WRITE, is_the_jobs
+from ckpt.descriptors.ipc import READ_WRITE, create_as, is_the_jobs
 from ckpt.errors import CkptError, Unsupported, explained
 from ckpt.image import content
 from ckpt.image.records import Manifest, Mapping
@@ -103,7 +103,8 @@ class SharedSegment(Kind):
         with explained(f"cannot bring back {self.describe(restoring.manifest)}", "check kernel.shmmax and shmall"):
             id = left
             if id is None:
-                id = sysv.create("shm", self.key, self.size, self.mode, self.id)
+                create = sysv.create if self.removed else create_as
+                id = create("shm", self.key, self.size, self.mode, self.id)
                 restoring.undo.callback(sysv.remove, "shm", id)
             memory = restoring.cleanup.enter_context(sysv.attached(id, self.size))
         if id != self.id and not self.removed:
