@@ -203,7 +203,8 @@ class FilePlans:
     def _strays_in(self, tree: Tree, files: Collection[bytes]) -> Iterator[bytes]:
         directories = {self._places(path) for path, _ in tree.directories}
         links = {self._places(path): target for path, target in tree.links}
-        others = {self._places(path) for path in tree.others}
+        parted = {path for path, file in tree.hard_links if not _is_same_file(self._places(path), self._places(file))}
+        others = {self._places(path) for path in tree.others if path not in parted}
         pending = [self._places(tree.path)]
         without_links(pending[0])
         for path in pending:
@@ -220,6 +221,10 @@ class FilePlans:
 
 def _identity(status: os.stat_result) -> writers.Identity:
     return status.st_dev, status.st_ino
+
+
+def _is_same_file(one: bytes, other: bytes) -> bool:
+    return os.path.lexists(one) and os.path.lexists(other) and os.path.samestat(os.lstat(one), os.lstat(other))
 
 
 def _own_streams() -> set[writers.Identity]:

@@ -161,6 +161,12 @@ class Rollback:
                 for path, target in tree.links:
                     if not os.path.lexists(place(path)):
                         os.symlink(target, place(path))
+                for path, file in tree.hard_links:
+                    if not os.path.lexists(place(path)):
+                        os.link(place(file), place(path), follow_symlinks=False)
+                for path, mode in tree.fifos:
+                    if not os.path.lexists(place(path)):
+                        os.mkfifo(place(path), mode)
 
 
 def _write_pieces(file: int, pieces: Sequence[Piece], data: memoryview | bytes) -> None:

@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import stat
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
@@ -12,11 +13,18 @@ from restart.places import is_beneath
 
 
 def _remove(path: bytes) -> None:
-    if os.path.isdir(path) and not os.path.islink(path):
-        shutil.rmtree(path)
-    else:
-        with suppress(FileNotFoundError):
-            os.unlink(path)
+    """Unlike shutil.rmtree, also for what a job may leave: read-only directories, and a thousand levels of them."""
+    pending, directories = [path], []
+    for each in pending:
+        if os.path.isdir(each) and not os.path.islink(each):
+            os.chmod(each, stat.S_IRWXU)
+            directories.append(each)
+            pending += (os.path.join(each, name) for name in os.listdir(each))
+        else:
+            with suppress(FileNotFoundError):
+                os.unlink(each)
+    for each in reversed(directories):
+        os.rmdir(each)
 
 
 class Undone:

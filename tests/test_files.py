@@ -111,6 +111,24 @@ def test_tracked_files_and_directories_go_back(job):
         job.crash(process)
 
 
+@pytest.mark.parametrize("change", ["rm tree/*", "rm tree/a tree/fifo", "rm tree/b", "cp tree/a new; mv new tree/b"])
+def test_hard_links_and_fifos_in_a_tracked_directory_come_back(job, change):
+    shell(job, "mkdir tree; echo old >tree/a; ln tree/a tree/b; mkfifo tree/fifo")
+    job.save("heap.c", options=["--track", "tree"])
+    shell(job, f"echo later >>tree/a; {change}")
+    job.complete(job.restart())
+    assert job.read("tree/b") == "old\n" and (job / "tree/a").samefile(job / "tree/b")
+    assert (job / "tree/fifo").is_fifo()
+
+
+def test_a_deep_and_read_only_tree_that_was_moved_aside_does_not_block_the_next_restart(job):
+    job.save("heap.c", options=["--track", "tree"])
+    for depth in (1500, 1):
+        shell(job, f"mkdir -p tree/{'d/' * depth}; : >tree/d/file; chmod a-w tree/d")
+        job.complete(job.restart())
+        assert not (job / "tree").exists()
+
+
 def test_a_log_that_another_process_writes_is_not_cut(job):
     job.write("log", "first\n")
     job.save("holder.py", "a:log")

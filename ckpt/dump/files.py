@@ -190,10 +190,14 @@ class FileTable:
                     tree.links.append((path, os.readlink(path)))
                 elif not stat.S_ISREG(status.st_mode):
                     tree.others.append(path)
+                    if stat.S_ISFIFO(status.st_mode):
+                        tree.fifos.append((path, stat.S_IMODE(status.st_mode)))
                 elif (key := (status.st_dev, status.st_ino)) not in self._indices:
                     self.entries[self._add(path, "output", path, status)].written_in_place = True
-                elif self.entries[self._indices[key]].record.path != path:
+                elif (record := self.entries[self._indices[key]].record).path != path:
                     tree.others.append(path)
+                    if record.role in ("input", "output"):
+                        tree.hard_links.append((path, record.path))
             except FileNotFoundError:
                 continue
             except OSError as error:

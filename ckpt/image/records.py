@@ -60,6 +60,8 @@ class Tree(Struct):
     directories: list[tuple[bytes, int]]
     links: list[tuple[bytes, bytes]]
     others: list[bytes]
+    hard_links: list[tuple[bytes, bytes]] = []  # those of the others that are further names of a file, with its path
+    fifos: list[tuple[bytes, int]] = []  # and those that are FIFOs, with their mode
 
 
 class Lock(Struct, array_like=True):
