@@ -278,11 +278,10 @@ def borrowed(
     with Memory(process.first.tid) as memory:
         remote = Borrowed(tracer, process, memory, code, scratch, SCRATCH_SIZE)
         trapping = signals.bit(signal.SIGTRAP)
-        masks = [thread.context.mask for thread in process.threads.values() if thread.context]
         pending = status.number("ShdPnd", 16) & trapping or any(
             procfs.status(tid).number("SigPnd", 16) & trapping
-            for tid, mask in zip(process.threads, masks, strict=True)
-            if mask & trapping and ptrace.queued_signals(tid, shared=False)
+            for tid in process.threads
+            if ptrace.queued_signals(tid, shared=False)
         )
         if pending or status.number("SigIgn", 16) & trapping:
             remote.trap = False
