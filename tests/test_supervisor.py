@@ -206,6 +206,14 @@ def test_all_obstacles_are_named_and_the_job_goes_on(job):
     job.checkpoint(job.verify(process))
 
 
+def test_a_program_that_intercepts_its_own_calls_is_refused(job):
+    if job.call(*job.program("dispatching.c"), "probe", status=None).returncode:
+        pytest.skip("this kernel or processor has no user dispatch that a tracer can see")
+    process = job.start("dispatching.c")
+    assert "intercepts its own system calls" in job.checkpoint(process, status=125).err
+    job.complete(process)
+
+
 # Other signals
 
 

@@ -7,7 +7,7 @@ from contextlib import suppress
 from ckpt.arch import NATIVE
 from ckpt.dump.subject import Subject
 from ckpt.errors import Unsupported
-from ckpt.linux import abi, libc, procfs
+from ckpt.linux import abi, libc, procfs, ptrace
 
 _NAMESPACES = ("user", "pid_for_children", "mnt", "net", "ipc")
 
@@ -35,6 +35,8 @@ def find(subject: Subject, namespaces: list[str], filters: int) -> Iterator[Unsu
         each.number("Seccomp") == 1 or each.number("Seccomp_filters") > filters for each in subject.statuses.values()
     ):
         yield subject.refusal("it has a seccomp filter, which cannot be read back", "turn the program's sandbox off")
+    if any(map(ptrace.dispatches_calls, subject.process.threads)):
+        yield subject.refusal("it intercepts its own system calls, as emulators such as Wine do")
     if "shstk" in subject.status.get("x86_Thread_features"):
         yield subject.refusal("it uses a shadow stack", "start it with GLIBC_TUNABLES=glibc.cpu.x86_shstk=off")
     for name, theirs, expected in zip(_NAMESPACES, namespaces_of(subject.pid), namespaces, strict=True):

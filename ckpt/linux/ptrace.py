@@ -52,7 +52,7 @@ _binding = _load_binding()
 
 # What python-ptrace does not name.
 _SEIZE, _INTERRUPT, _LISTEN, _PEEKSIGINFO, _GETSIGMASK, _SETSIGMASK = range(0x4206, 0x420C)
-_GET_RSEQ_CONFIGURATION = 0x420F
+_GET_RSEQ_CONFIGURATION, _GET_USER_DISPATCH = 0x420F, 0x4211
 _PEEK_SHARED = 1
 _MESSAGE_CALL_ENTRY = 1
 O_TRACESECCOMP, O_EXITKILL = 0x80, 0x100000
@@ -212,6 +212,17 @@ def queued_signals(tid: int, *, shared: bool) -> list[bytes]:
         if not count:
             return found
         found += (bytes(_view[at * SIGINFO_SIZE : (at + 1) * SIGINFO_SIZE]) for at in range(count))
+
+
+def dispatches_calls(tid: int) -> bool:
+    """Whether the thread has its system calls turned into SIGSYS. Before Linux 6.4 nobody can ask."""
+    try:
+        _request(_GET_USER_DISPATCH, tid, 32, _DATA)
+    except ProcessLookupError:
+        raise
+    except OSError:
+        return False
+    return any(_view[:8])
 
 
 def rseq_registration(tid: int) -> tuple[int, int, int]:
