@@ -4,13 +4,16 @@ import os
 import re
 import threading
 from contextlib import suppress
+from functools import partial
 from typing import ClassVar
 
 from ckpt.descriptors.base import OPEN_FLAGS, Kind, OpenFile, Restoring, Saving
 from ckpt.errors import show
 from ckpt.image.records import Manifest
 from ckpt.linux import procfs
+from ckpt.tracee.remote import Remote, Syscall
 
+_FDINFO = b"/fdinfo/"
 _OF_A_PROCESS = rb"(?s)/proc/(\d+)(?:/task/(\d+))?(/.*)?"
 
 
@@ -57,8 +60,27 @@ class KernelFile(Kind):
         thread = f"/task/{self.tid}" if self.tid else ""
         return (f"/proc/{self.pid or '(gone)'}{thread}" if self.pid is not None else "") + show(self.path)
 
+    def prepare(self, restoring: Restoring) -> None:
+        """fdinfo/N opens only while the process has a descriptor N, and then tells of whichever it has there."""
+        if self.pid and self.path.startswith(_FDINFO):
+            null = restoring.keep(os.open(os.devnull, os.O_RDONLY | os.O_CLOEXEC))
+            with restoring.lend(self.pid, [null]) as (remote, lent):
+                if remote:
+                    restoring.once(id(self), partial(self._open_fdinfo, remote, lent[0], restoring))
+
+    def _open_fdinfo(self, remote: Remote, spare: int, restoring: Restoring) -> int:
+        number = int(self.path.removeprefix(_FDINFO))
+        absent = number > spare
+        remote.run([Syscall("dup3", spare, number, 0)] * absent)
+        descriptor = restoring.keep(self._open(os.O_RDONLY | os.O_CLOEXEC, restoring))
+        remote.run([Syscall("close", number)] * absent)
+        return descriptor
+
     def reopen(self, flags: int, restoring: Restoring) -> int:
-        opening = flags & OPEN_FLAGS | os.O_CLOEXEC
+        prepared: int | None = restoring.once(id(self), lambda: None)
+        return self._open(flags & OPEN_FLAGS | os.O_CLOEXEC, restoring) if prepared is None else os.dup(prepared)
+
+    def _open(self, opening: int, restoring: Restoring) -> int:
         if self.pid is None:
             under_proc = self.path.startswith(b"/proc")
             path = restoring.proc_path(None) + self.path.removeprefix(b"/proc") if under_proc else self.path
