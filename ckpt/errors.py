@@ -1,5 +1,6 @@
 """The failures that ckpt reports, each with the exit status that it causes."""
 
+import errno
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -63,6 +64,8 @@ def show(path: bytes | str) -> str:
 def reason(error: OSError) -> str:
     """An operating system error in words, with the path that it concerns."""
     words = error.strerror or str(error)
+    if error.errno == errno.EMFILE:
+        return f"{words}; ckpt needs one for each of the job's sockets and pipes, so raise `ulimit -Hn`"
     return f"{show(error.filename)}: {words}" if isinstance(error.filename, str | bytes) else words
 
 

@@ -47,9 +47,10 @@ def fetch(remote: Remote, number: int) -> int:
             [outbox], calls = remote.run(calls), []
         sending = Syscall("sendmsg", outbox, message([number], address), socket.MSG_DONTWAIT)
         remote.run([*calls, sending, Syscall("close", outbox)])
-        descriptor = socket.recv_fds(inbox, 1, 1)[1][0]
-    os.set_inheritable(descriptor, False)
-    return descriptor
+        if not (received := socket.recv_fds(inbox, 1, 1)[1]):  # the kernel drops one for which we have no number
+            raise abi.os_error(errno.EMFILE)
+    os.set_inheritable(received[0], False)
+    return received[0]
 
 
 def open_userfaultfd(remote: Remote, features: int) -> int | None:
