@@ -17,7 +17,7 @@ from ckpt.linux.memory import Memory
 from ckpt.tracee.remote import Syscall
 from ckpt.tracee.tracer import Tracer
 
-_LARGE = 128 << 20
+_LARGE = 16 << 20
 _HEADROOM = 128 << 20
 _CGROUPS = (  # by version: the mount, the limits, the usage, and what can be reclaimed
     ("/sys/fs/cgroup/memory", ("memory.limit_in_bytes",), "memory.usage_in_bytes", b"total_inactive_file"),
