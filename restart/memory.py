@@ -38,7 +38,7 @@ def lay_out(process: Process, remote: Remote, manifest: Manifest, cradle: Cradle
     sources = list(by_file)
     for first in range(0, len(sources), _FILES_AT_ONCE):
         batch = sources[first : first + _FILES_AT_ONCE]
-        with ExitStack() as opened:
+        with files.for_mapping(file for file, _ in batch), ExitStack() as opened:
             ours = [opened.enter_context(libc.closing(_open(files.path(file), writable))) for file, writable in batch]
             calls = [cradle.send(ours)]
         for number, source in enumerate(batch, cradle.first_free):

@@ -6,8 +6,9 @@
 import fcntl
 import os
 import stat
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 
 from ckpt import faults
@@ -15,7 +16,7 @@ from ckpt.descriptors.base import Restoring
 from ckpt.descriptors.kinds.directory import make_directories
 from ckpt.errors import CkptError, explained, show
 from ckpt.image.reader import Image
-from ckpt.image.records import File, Piece
+from ckpt.image.records import File, Manifest, Piece
 from ckpt.image.store import Store
 from ckpt.linux import abi, libc
 from restart.files import Action, FilePlans, Plan
@@ -28,6 +29,7 @@ class Rollback:
     def __init__(self, image: Image, plans: FilePlans, store: Store, restoring: Restoring) -> None:
         self._image, self._plans, self._store, self._restoring = image, plans, store, restoring
         self._copies: dict[int, int] = {}
+        self._mapped_once = _mapped_once(image.manifest, restoring)
 
     def path(self, index: int) -> bytes:
         return b"/proc/self/fd/%d" % self._copies[index] if index in self._copies else self._plans.plans[index].path
@@ -43,16 +45,31 @@ class Rollback:
                 if plan.renamed_to:
                     os.rename(plan.renamed_to, plan.path)
                     restoring.undo.callback(os.rename, plan.path, plan.renamed_to)
-                if plan.action is Action.COPY:
+                if plan.action is Action.COPY and index not in self._mapped_once:
                     self._copies[index] = restoring.keep(self._nameless(plan))
                 elif plan.action is Action.RECREATE:
                     self._recreate(plan)
                 elif plan.action in (Action.REWRITE, Action.CUT):
                     self._rehearse(plan, overlaid=index in overlaid)
 
+    @contextmanager
+    def for_mapping(self, indices: Iterable[int]) -> Iterator[None]:
+        """Makes those memory objects that are needed only now. A job may map more than anyone can have open."""
+        files, chosen = self._image.manifest.files, self._mapped_once.intersection(indices)
+        with ExitStack() as made:
+            for index in chosen:
+                self._copies[index] = made.enter_context(libc.closing(_new_memfd(files[index])))
+                made.callback(self._copies.pop, index)
+            self._fill_all([(self._copies[index], files[index]) for index in chosen])
+            yield
+
+    def _fill_all(self, files: Sequence[tuple[int, File]]) -> None:
+        for file, record in files:
+            os.ftruncate(file, record.size)
+        self._image.read((chunk, partial(_write_pieces, file)) for file, each in files for chunk in each.content or ())
+
     def _fill(self, file: int, record: File) -> None:
-        os.ftruncate(file, record.size)
-        self._image.read((chunk, partial(_write_pieces, file)) for chunk in record.content or ())
+        self._fill_all([(file, record)])
 
     def _nameless(self, plan: Plan) -> int:
         record = plan.record
@@ -62,8 +79,7 @@ class Rollback:
                     self._fill(file, record)
                     os.fchmod(file, record.mode)
                     return os.dup(file)
-        name = record.path.removeprefix(b"/").removeprefix(b"memfd:")[-_MEMFD_NAME:]
-        file = libc.memfd_create(name)
+        file = _new_memfd(record)
         self._fill(file, record)
         return file
 
@@ -167,6 +183,22 @@ class Rollback:
                 for path, mode in tree.fifos:
                     if not os.path.lexists(place(path)):
                         os.mkfifo(place(path), mode)
+
+
+def _mapped_once(manifest: Manifest, restoring: Restoring) -> set[int]:
+    """The memory objects of which nothing is needed but one process's mappings, all of one access."""
+    uses = Counter(
+        file
+        for process in manifest.processes
+        for file, _ in {(each.file, each.shared and "mw" in each.flags) for each in process.mappings}
+    )
+    uses.update([process.executable for process in manifest.processes] * 2)
+    uses.update([index for state in restoring.states for index in state.files()] * 2)
+    return {index for index, file in enumerate(manifest.files) if file.role == "memory" and uses[index] == 1}
+
+
+def _new_memfd(record: File) -> int:
+    return libc.memfd_create(record.path.removeprefix(b"/").removeprefix(b"memfd:")[-_MEMFD_NAME:])
 
 
 def _write_pieces(file: int, pieces: Sequence[Piece], data: memoryview | bytes) -> None:

@@ -83,6 +83,11 @@ def test_limits_are_clamped_with_a_warning(job):
     assert "warning" in job.complete(process).err
 
 
+def test_a_job_may_map_more_objects_than_it_could_have_open(job):
+    job.save("many_objects.c")
+    job.complete(job.spawn("prlimit", "--nofile=1024", job.command, "restart", job.image))
+
+
 def test_one_image_restarts_twice_at_once(job, each_host):
     script = """: >ready; read status; : >alive$status; read rest; sh -c "[ \\$PPID = $$ ]" && exit $status"""
     streams = {"stdin": PIPE, "stdout": DEVNULL, "stderr": DEVNULL}

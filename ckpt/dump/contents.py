@@ -1,30 +1,23 @@
 """Reading the job's files into the image, or only into a digest."""
 
 import os
-import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from functools import partial
 
 from msgspec import structs
 
-from ckpt import ranges
 from ckpt.dump.baseline import Baseline
 from ckpt.dump.files import Entry
-from ckpt.dump.subject import Subject
+from ckpt.dump.mapped import MappedObject
 from ckpt.errors import CkptError, Disturbed, show
 from ckpt.image import content
-from ckpt.image.pool import CHUNK
 from ckpt.image.records import Piece, Settings, Stamp
 from ckpt.image.writer import Source, Writer
-from ckpt.linux import abi, libc, pagemap, procfs
-from ckpt.ranges import Range
-from ckpt.tracee.remote import Out
+from ckpt.linux import libc
 from ckpt.units import format_size
 
 _ATTEMPTS = 3
-_SMALL_OBJECT = 4 << 20
-_MINCORE_PAGES = 16 << 10
 
 
 class Contents:
@@ -49,17 +42,16 @@ class Contents:
         self._torn: set[Entry] = set()
 
     def take_while_frozen(self, entries: Sequence[Entry], everything: bool) -> None:
+        self._take_through_mappings([entry for entry in entries if entry.views])
         now = []
-        for entry in entries:
+        for entry in (entry for entry in entries if not entry.views):
             record, stored = entry.record, entry.is_stored(self._settings)
-            if entry.views:
-                self._take_through_mappings(entry)
-            elif not stored and record.role == "output":
+            if not stored and record.role == "output":
                 self._warn(
                     f"{show(record.path)} is above --file-limit ({format_size(self._settings.file_limit)}): "
                     "a restart can cut it back, but cannot undo other changes"
                 )
-            if entry.views or self._is_known(entry, stored):
+            if self._is_known(entry, stored):
                 continue
             only_grows = record.role == "output" and not stored and not entry.written_in_place
             if not everything and (record.role in ("input", "code") or only_grows) and os.access(record.path, os.R_OK):
@@ -152,33 +144,13 @@ class Contents:
         for offset in offsets:
             yield Source(min(content.DIGEST_BLOCK, record.size - offset), partial(fill, offset), chunks)
 
-    def _take_through_mappings(self, entry: Entry) -> None:
-        """For an object that cannot be opened. Each part is read once, through the first mapping that shows it."""
-        record = entry.record
-        record.size = max(area.offset + area.end - area.start for _, area in entry.views)
-        record.content = []
-        ends = [record.size]
-
-        def fill(subject: Subject, shift: int, batch: list[Range], buffer: memoryview) -> list[Piece]:
-            unreadable = subject.remote.memory.gather([(start + shift, end + shift) for start, end in batch], buffer)
-            ends.extend(start - shift for start, _ in unreadable[:1])  # past the end of the object
-            return content.without_zero_pages(content.pieces_of(batch), buffer)
-
-        sources: list[Source] = []
-        covered: list[Range] = []
-        for subject, area in entry.views:
-            shift = area.start - area.offset
-            shown = ranges.subtract([(start - shift, end - shift) for start, end in _pristine(subject, area)], covered)
-            covered = ranges.merge(covered + shown)
-            if shown and area.shared:
-                shown = ranges.intersect(
-                    shown, [(start - shift, end - shift) for start, end in _resident(subject, area)]
-                )
-            for batch in ranges.batches(shown, CHUNK):
-                sources.append(Source(ranges.total(batch), partial(fill, subject, shift, batch), record.content))
+    def _take_through_mappings(self, entries: Sequence[Entry]) -> None:
+        objects = [MappedObject(entry) for entry in entries]
+        sources = [source for each in objects for source in each.sources()]
         self._writer.meter.expected += sum(source.size for source in sources)
         self._writer.store(sources)
-        record.size = min(ends)
+        for each in objects:
+            each.finish()
 
 
 def _opened(entry: Entry) -> AbstractContextManager[int]:
@@ -191,26 +163,3 @@ def _has_only_grown(entry: Entry) -> bool:
     except FileNotFoundError:
         return False
     return entry.record.role == "output" and now.st_ino == entry.record.inode and now.st_size >= entry.record.size
-
-
-def _pristine(subject: Subject, area: procfs.Area) -> list[Range]:
-    """The part of a mapping that shows the object, and not a private copy."""
-    span = [(area.start, area.end)]
-    return span if area.shared else ranges.subtract(span, pagemap.scan(subject.pid, span).own)
-
-
-def _resident(subject: Subject, area: procfs.Area) -> list[Range]:
-    """The pages that shared memory has. Reading a hole would fill it."""
-    in_memory = not area.name.startswith(b"/") or area.name.startswith(
-        (b"/dev/zero", b"/dev/shm/", b"/memfd:", b"/SYSV")
-    )
-    if not in_memory or area.swapped or area.end - area.start <= _SMALL_OBJECT:
-        return [(area.start, area.end)]
-    found: list[Range] = []
-    for base in range(area.start, area.end, _MINCORE_PAGES * abi.PAGE):
-        pages = Out(min(_MINCORE_PAGES, (area.end - base) // abi.PAGE))
-        subject.remote.call("mincore", base, len(pages.data) * abi.PAGE, pages)
-        found += (
-            (base + run.start() * abi.PAGE, base + run.end() * abi.PAGE) for run in re.finditer(b"[^\0]+", pages.data)
-        )
-    return ranges.merge(found)
