@@ -108,7 +108,8 @@ class FilePlans:
         if not plan.found and record.content is None and record.role == "output":
             with suppress(OSError), os.scandir(os.path.dirname(plan.path)) as listing:
                 for entry in listing:
-                    if entry.inode() == record.inode and entry.is_file(follow_symlinks=False):
+                    is_it = entry.inode() == record.inode and entry.is_file(follow_symlinks=False)
+                    if is_it and all(entry.path != other.path for other in self.plans.values()):
                         plan.renamed_to, plan.found = entry.path, entry.stat()
 
     def _decide(self, plan: Plan) -> None:

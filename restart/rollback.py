@@ -40,6 +40,8 @@ class Rollback:
     def prepare(self) -> None:
         manifest, restoring = self._image.manifest, self._restoring
         overlaid = {each.file for process in manifest.processes for each in process.mappings if not each.shared}
+        for path, mode in (tree.directories[0] for tree in manifest.trees if tree.directories):
+            self._make_top(restoring.path(path), mode)
         for index, plan in self._plans.plans.items():
             with explained(f"cannot bring back {show(plan.path)}"):
                 if plan.renamed_to:
@@ -51,6 +53,12 @@ class Rollback:
                     self._recreate(plan)
                 elif plan.action in (Action.REWRITE, Action.CUT):
                     self._rehearse(plan, overlaid=index in overlaid)
+
+    def _make_top(self, path: bytes, mode: int) -> None:
+        """A tracked directory that has vanished gets its mode, which may keep others out, before it gets its files."""
+        if not os.path.lexists(path):
+            with explained(f"cannot bring back {show(path)}"):
+                make_directories(path, self._restoring, mode | stat.S_IRWXU)
 
     @contextmanager
     def for_mapping(self, indices: Iterable[int]) -> Iterator[None]:

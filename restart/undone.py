@@ -27,6 +27,12 @@ def _remove(path: bytes) -> None:
         os.rmdir(each)
 
 
+def _copy_if_regular(source: str, target: str) -> None:
+    """Between file systems. A socket or a FIFO holds nothing to keep."""
+    if os.path.isfile(source):
+        shutil.copy2(source, target)
+
+
 class Undone:
     def __init__(self, store: Store) -> None:
         self._store, self._directory = store, store.undone
@@ -69,4 +75,4 @@ class Undone:
             os.fsync(copy)
 
     def move(self, path: bytes) -> None:
-        shutil.move(os.fsdecode(path), os.fsdecode(self._place(path)))
+        shutil.move(os.fsdecode(path), os.fsdecode(self._place(path)), copy_function=_copy_if_regular)

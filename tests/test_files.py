@@ -5,6 +5,8 @@ import os
 import random
 import shutil
 import struct
+import tempfile
+from subprocess import PIPE
 
 import pytest
 from harness import Pause
@@ -119,6 +121,38 @@ def test_hard_links_and_fifos_in_a_tracked_directory_come_back(job, change):
     job.complete(job.restart())
     assert job.read("tree/b") == "old\n" and (job / "tree/a").samefile(job / "tree/b")
     assert (job / "tree/fifo").is_fifo()
+
+
+TEMPORARY_DIRECTORY = """
+    d=$(mktemp -d); mkdir $d/empty; echo 1 >$d/log; : >ready; read line
+    echo 2 >>$d/log; mkdir $d/new; mkfifo $d/fifo; cat $d/log; stat -c %a $d; ls $d; : >overran; read line; rm -r $d
+"""
+
+
+@pytest.mark.parametrize("loss", ["", "rm -r $TMPDIR/*"], ids=["same-host", "other-host"])
+def test_a_temporary_directory_goes_back(job, loss):
+    with tempfile.TemporaryDirectory(dir="/dev/shm") as elsewhere:  # on another file system than the image
+        env = {"TMPDIR": job.own(elsewhere)}
+        process = job.run("sh", "-ec", TEMPORARY_DIRECTORY, stdin=PIPE, bufsize=0, env=env)
+        process.until((job / "ready").exists)
+        job.checkpoint(process)
+        process.stdin.write(b"\n")
+        process.until((job / "overran").exists)
+        job.crash(process)
+        job.call("sh", "-ec", loss, env=env)
+        job.write("lines", "\n\n")
+        assert job.restart(stdin="lines").finish().out.split() == ["1", "2", "700", "empty", "fifo", "log", "new"]
+
+
+@pytest.mark.parametrize("name", ["ompi.node0001.$(id -u)", "shared_cache"])
+def test_a_directory_that_other_jobs_may_share_is_left_alone(job, name):
+    script = f"d=$TMPDIR/{name}; mkdir -m 700 $d; : >ready; read line; ls $d"
+    process = job.run("sh", "-c", script, stdin=PIPE, env={"TMPDIR": str(job.base)})
+    process.until((job / "ready").exists)
+    job.checkpoint(process)
+    job.crash(process)
+    shell(job, f": >../{name}/theirs")
+    assert job.restart().finish().out == "theirs\n"
 
 
 def test_a_deep_and_read_only_tree_that_was_moved_aside_does_not_block_the_next_restart(job):

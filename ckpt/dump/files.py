@@ -166,13 +166,18 @@ class FileTable:
         self.entries.append(Entry(File(name.removesuffix(procfs.DELETED), "memory", 0, 0o700), b"", None))
         return len(self.entries) - 1
 
-    def add_scratch(self, paths: Iterable[bytes], room: int) -> None:
-        """Closed temporary files. Past `room` bytes in all they count as inputs, which do not lengthen the pause."""
+    def add_scratch(self, paths: Iterable[bytes], room: int, is_ours: Callable[[bytes], bool]) -> None:
+        """Temporary files and directories. Past `room` bytes in all, files count as inputs, which lengthen no pause."""
+        known = len(self.entries)
         for path in paths:
+            if os.path.isdir(path):
+                self.track(path, is_ours)
+                continue
             with suppress(FileNotFoundError):
-                status = os.lstat(path)
-                room -= status.st_size
-                self.entries[self._add(path, "output" if room >= 0 else "input", path, status)].written_in_place = True
+                self.entries[self._add(path, "output", path, os.lstat(path))].written_in_place = True
+        for entry in self.entries[known:]:
+            if (room := room - entry.record.size) < 0:
+                entry.record.role = "input"
 
     def track(self, path: bytes, is_ours: Callable[[bytes], bool]) -> None:
         """Adds what lies under `path`. A file that the job is reading or running stays an input."""

@@ -1,6 +1,6 @@
-"""Finding the temporary files that a job has written and closed, and means to read again.
+"""Finding the temporary files and directories that a job has made and closed, and means to use again.
 
-`sort`, compilers and shell scripts do this, and delete the files soon after. Nothing links a closed file to a
+`sort`, compilers, R and shell scripts do this, and delete the files soon after. Nothing links a closed file to a
 process, but its random name does: if that stands in the job's memory, the file is the job's.
 """
 
@@ -15,11 +15,13 @@ from ckpt import ranges
 from ckpt.dump.mappings import is_anonymous
 from ckpt.dump.subject import Subject
 from ckpt.image.pool import CHUNK, aligned_buffer
-from ckpt.linux import pagemap, procfs
+from ckpt.linux import libc, pagemap, procfs
 from ckpt.ranges import Range
 
 _MKSTEMP_NAME = rb"(?s).*\w{6}(\.\w+)*"
 _MKSTEMP_MODE = stat.S_IFREG | 0o600
+_MKDTEMP_MODE = stat.S_IFDIR | 0o700
+_RANDOM_NAME = rb"(?s).*(tmp|pymp-).*|.*[A-Z0-9]\w{0,5}"  # six letters by chance all in lower case look like a word
 _MOST_ENTRIES = 4096  # of one directory
 _MOST_ARGUMENTS = 32
 _MOST_MEMORY = 32 << 20  # of one process: names are small allocations, and so lie in the smaller mappings
@@ -27,7 +29,7 @@ _PREFIX = 3
 
 
 def find(subjects: Sequence[Subject], since: float, is_known: Callable[[bytes], bool]) -> Iterator[bytes]:
-    """The real paths of the job's temporary files, written after `since`, that are not yet known."""
+    """The real paths of the job's temporary files and directories, written after `since`, that are not yet known."""
     listings: dict[bytes, dict[bytes, bytes]] = {}
     for subject in subjects:
         candidates: dict[bytes, bytes] = {}
@@ -57,10 +59,37 @@ def _fresh_files(directory: bytes, since: float) -> Iterator[tuple[bytes, bytes]
     with suppress(OSError), os.scandir(directory) as listing:
         for entry in itertools.islice(listing, _MOST_ENTRIES if os.stat(directory).st_mtime >= since else 0):
             with suppress(OSError):
-                if entry.is_file(follow_symlinks=False) and re.fullmatch(_MKSTEMP_NAME, entry.name):
-                    status = entry.stat()
-                    if (status.st_mode, status.st_uid) == (_MKSTEMP_MODE, os.geteuid()) and status.st_mtime >= since:
-                        yield entry.name, entry.path
+                if re.fullmatch(_MKSTEMP_NAME, entry.name) and _is_fresh(entry, since):
+                    yield entry.name, entry.path
+
+
+def _is_fresh(entry: "os.DirEntry[bytes]", since: float) -> bool:
+    status = entry.stat(follow_symlinks=False)
+    if status.st_uid != os.geteuid() or status.st_mtime < since:
+        return False
+    if status.st_mode & ~stat.S_ISGID == _MKDTEMP_MODE:
+        return _is_private_name(entry.name) and libc.birth_time(entry.path) >= since
+    return status.st_mode == _MKSTEMP_MODE
+
+
+def _is_private_name(name: bytes) -> bool:
+    """A directory that is named after the user, as Open MPI's is, serves all the user's jobs."""
+    user = {b"%d" % os.geteuid(), *(os.environb.get(key) for key in (b"USER", b"LOGNAME"))} - {None}
+    words = re.split(rb"[-_.@]", name)[1:]
+    return bool(re.fullmatch(_RANDOM_NAME, name)) and user.isdisjoint(words)
+
+
+def can_be_tracked(directory: bytes) -> bool:
+    """Whether all that lies under it can be read, and is little enough to list in the pause."""
+    paths = [directory]
+    for path in paths:
+        if os.path.islink(path):
+            continue
+        if len(paths) > _MOST_ENTRIES or not os.access(path, os.R_OK | os.X_OK * os.path.isdir(path)):
+            return False
+        if os.path.isdir(path):
+            paths += (os.path.join(path, name) for name in os.listdir(path))
+    return True
 
 
 def _mentioned(subject: Subject, names: Collection[bytes]) -> set[bytes]:

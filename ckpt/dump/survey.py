@@ -13,7 +13,7 @@ from ckpt.dump import mappings, obstacles, pending, scratch, state
 from ckpt.dump.files import FileTable
 from ckpt.dump.subject import Subject, begin_record
 from ckpt.dump.table import Table
-from ckpt.errors import CkptError, Disturbed, Obstacles, Unsupported
+from ckpt.errors import CkptError, Disturbed, Obstacles, Unsupported, show
 from ckpt.image import family, records
 from ckpt.image.store import Store
 from ckpt.linux import abi, procfs
@@ -81,7 +81,7 @@ class Survey:
         self._check_family(outside)
         if self._obstacles:
             raise Obstacles(self._obstacles)
-        self._add_closed_files(store)
+        self._add_closed_files(store, warn)
         self.manifest = records.Manifest(
             *(target.job, this_host(), time.time(), store.path, []),
             original=(target.root, procfs.Stat(target.root).started),
@@ -146,7 +146,7 @@ class Survey:
         self._obstacles += table.obstacles
         return table
 
-    def _add_closed_files(self, store: Store) -> None:
+    def _add_closed_files(self, store: Store, warn: Callable[[str], None]) -> None:
         job = self._target.job
 
         def is_ours(path: bytes) -> bool:
@@ -155,13 +155,21 @@ class Survey:
         for path in job.settings.track:
             self.files.track(path, is_ours)
         known = {entry.record.path for entry in self.files.entries}
-        given = b" ".join(job.command)  # a file that the job was told of is not one that it made
+        known.update(path for tree in self.files.trees for path, _ in tree.directories)
+        given = b" ".join(
+            [*job.command, job.directory, store.path]
+        )  # a file that the job was told of is not one that it made
 
         def is_known(path: bytes) -> bool:
             return path in known or is_ours(path) or os.path.basename(path) in given
 
-        found = scratch.find(self.subjects, job.started - _CLOCK_TICK, is_known)
-        self.files.add_scratch(found, job.settings.file_limit)
+        found = []
+        for path in scratch.find(self.subjects, job.started - _CLOCK_TICK, is_known):
+            if not os.path.isdir(path) or scratch.can_be_tracked(path):
+                found.append(path)
+            else:
+                warn(f"the temporary directory {show(path)} has too many files, or unreadable ones, and is not saved")
+        self.files.add_scratch(found, job.settings.file_limit, is_ours)
 
     def _note_stops_and_terminals(self, table: Table, outside: records.Outside) -> None:
         by_pid = {subject.record.pid: subject for subject in self.subjects}

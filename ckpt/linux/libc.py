@@ -5,16 +5,19 @@ import mmap
 import os
 import resource
 import select
+import struct
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 from ckpt.arch import NATIVE
-from ckpt.linux.abi import os_error
+from ckpt.linux.abi import AT_FDCWD, NS, os_error
 
 library = ctypes.CDLL(None, use_errno=True)
 library.syscall.restype = ctypes.c_long
 
 _MFD_CLOEXEC, _MFD_ALLOW_SEALING = 1, 2
+_AT_SYMLINK_NOFOLLOW, _STATX_BTIME = 0x100, 0x800
+_STATX = struct.Struct("I76xqI164x")  # which fields are filled, and the birth time
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8
 
 Argument = int | bytes | ctypes.Array[ctypes.c_char]
@@ -83,6 +86,14 @@ def filesystem_type(path: bytes) -> int:
     result = buffer(256)
     call("statfs", path, result)
     return int.from_bytes(result.raw[:4], "little")
+
+
+def birth_time(path: bytes) -> float:
+    """When the file was made; 0 where its file system does not say."""
+    status = buffer(_STATX.size)
+    syscall("statx", AT_FDCWD, path, _AT_SYMLINK_NOFOLLOW, _STATX_BTIME, status)
+    known, seconds, nanoseconds = _STATX.unpack(status.raw)
+    return float(seconds + nanoseconds / NS) if known & _STATX_BTIME else 0.0
 
 
 def keep_freed_memory(size: int) -> None:

@@ -28,11 +28,11 @@ def stand_in_for(deleted: bytes, restoring: Restoring) -> bytes:
     return path
 
 
-def make_directories(path: bytes, restoring: Restoring) -> None:
+def make_directories(path: bytes, restoring: Restoring, mode: int = 0o777) -> None:
     """Brings back a directory that has vanished, for as long as the restart succeeds."""
     if not os.path.isdir(path):
         make_directories(os.path.dirname(path), restoring)
-        os.mkdir(path)
+        os.mkdir(path, mode)
         restoring.undo.callback(os.rmdir, path)
         restoring.notice(f"the directory {show(path)} was missing, and is made again")
 
