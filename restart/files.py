@@ -13,7 +13,7 @@ from ckpt.image.records import Chunk, File, Manifest, Tree
 from ckpt.image.store import Store
 from ckpt.linux import libc, procfs
 from restart import writers
-from restart.places import Places, without_links
+from restart.places import Places, is_beneath, without_links
 
 _JOURNALS = (b"-journal", b"-wal", b"-shm")  # SQLite would replay a later one onto the database that we roll back
 _ELSEWHERE = "put it back, or say where it is now with --map OLD=NEW"
@@ -66,6 +66,7 @@ class FilePlans:
         if self._obstacles:
             raise Obstacles(self._obstacles)
         self._find_strays()
+        self._spare_live_copies()
 
     def changes(self) -> Iterator[str]:
         """What the restart will do to the user's files, a line each."""
@@ -142,10 +143,7 @@ class FilePlans:
         record = plan.record
         others = self._other_writers(found)
         if copies := [pid for pid in others if self._is_copy(pid)]:
-            raise CkptError(
-                f"another copy of this job is still running: {procfs.name(copies[0])} is writing {show(plan.path)}",
-                "end that copy first",
-            )
+            raise _still_running(copies[0], plan.path)
         intact = found.st_size >= record.size and self._starts_the_same(plan, found)
         if intact and found.st_size == record.size:
             return
@@ -198,6 +196,17 @@ class FilePlans:
         busy = {*writers.find({_identity(each) for each in statuses.values()}), *_own_streams()}
         self.strays = [path for path, status in statuses.items() if _identity(status) not in busy]
 
+    def _spare_live_copies(self) -> None:
+        """A running copy of the job has no descriptor to show for the closed files under a tracked path."""
+        changed = [plan.path for plan in self.plans.values() if plan.action in (Action.REWRITE, Action.CUT)]
+        home = self._places(self._manifest.job.directory)
+        for top in (self._places(tree.path) for tree in self._manifest.trees):
+            if any(is_beneath(path, top) for path in (*changed, *self.strays)):
+                # One that runs in another copy of the job's directory has files of its own there.
+                for pid in writers.working_in(home if is_beneath(top, home) else b"/"):
+                    if self._is_copy(pid):
+                        raise _still_running(pid, top)
+
     def _is_newer(self, path: bytes) -> bool:
         return os.path.isfile(path) and os.lstat(path).st_mtime > self._manifest.created - 1
 
@@ -218,6 +227,11 @@ class FilePlans:
                 pending += (os.path.join(path, name) for name in sorted(os.listdir(path)))
             elif not self._store.owns(path):
                 yield path
+
+
+def _still_running(pid: int, path: bytes) -> CkptError:
+    what = f"another copy of this job is still running: {procfs.name(pid)} is writing {show(path)}"
+    return CkptError(what, "end that copy first")
 
 
 def _identity(status: os.stat_result) -> writers.Identity:

@@ -1,10 +1,11 @@
 """Who else has the job's files open for writing, or locked."""
 
 import os
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from contextlib import suppress
 
 from ckpt.linux import procfs
+from restart.places import is_beneath
 
 Identity = tuple[int, int]
 
@@ -35,6 +36,15 @@ def find(files: Collection[Identity]) -> dict[Identity, list[int]]:
                         if (identity := (status.st_dev, status.st_ino)) in files:
                             found.setdefault(identity, []).append(pid)
     return found
+
+
+def working_in(directory: bytes) -> Iterator[int]:
+    """The live processes whose directory is that one or beneath it, as far as we may look. Not ckpt itself."""
+    for pid in procfs.pids():
+        with suppress(OSError):
+            is_there = is_beneath(os.readlink(b"/proc/%d/cwd" % pid), directory)
+            if is_there and pid != os.getpid() and procfs.strings(pid, "cmdline"):  # a dying process has none
+                yield pid
 
 
 def lock_holder(path: bytes) -> str:

@@ -138,6 +138,7 @@ def test_a_temporary_directory_goes_back(job, loss):
         job.checkpoint(process)
         process.stdin.write(b"\n")
         process.until((job / "overran").exists)
+        job.refused("another copy", elsewhere)
         job.crash(process)
         job.call("sh", "-ec", loss, env=env)
         job.write("lines", "\n\n")

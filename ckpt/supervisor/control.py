@@ -132,10 +132,9 @@ def ask(connection: socket.socket, request: Message) -> Iterator[Message]:
                 return
 
 
-def job_of(pid: int) -> str | None:
-    """The id of the supervised job that a process belongs to."""
+def job_under(supervisor: int) -> str | None:
+    """The id of the job, if that process is a supervisor."""
     with suppress(OSError, CkptError):
-        if connection := connect(procfs.status(pid).number("TracerPid") or pid):
-            connection.settimeout(5)
+        if connection := connect(supervisor, timeout=5):
             return str(next(ask(connection, {"command": "status"}))["job"])
     return None

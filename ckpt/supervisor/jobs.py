@@ -1,9 +1,11 @@
 """`run` and `restart`. Each takes over the calling process: its signals, its children and its exit."""
 
+import functools
 import os
 import signal
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 
 from msgspec import structs
 
@@ -21,7 +23,7 @@ from ckpt.supervisor.console import Console
 from ckpt.supervisor.hooks import Events
 from ckpt.supervisor.inherited import Inherited
 from ckpt.supervisor.loop import Started, Supervisor, Surroundings
-from ckpt.tracee.tracer import Tracer
+from ckpt.tracee.tracer import GONE, Tracer
 
 
 def settings_from(options: Options, base: Settings) -> Settings:
@@ -116,7 +118,7 @@ def rehearse(path: bytes, options: Options, progress: Progress | None = None) ->
     from restart.loader import Loader
 
     with _open(path, options, progress) as image:
-        loader = Loader(image, options, lambda pid: _is_copy(image.manifest, pid), Events.paths_of(options.events))
+        loader = Loader(image, options, _recogniser(image.manifest), Events.paths_of(options.events))
         loader.load(Tracer(), dry_run=True)
         return [*loader.plans.changes(), *loader.notices()]
 
@@ -139,16 +141,22 @@ def _open(path: bytes, options: Options, progress: Progress | None) -> Image:
     return image
 
 
-def _is_copy(manifest: Manifest, pid: int) -> bool:
-    """Whether a process is of the job in the image, or of another restart of it."""
-    if control.job_of(pid) == manifest.job.id:
-        return True
-    while pid and manifest.host.boot == procfs.boot_id():
-        stat = procfs.Stat(pid)
-        if (pid, stat.started) == manifest.original:
-            return True
-        pid = stat.parent
-    return False
+def _recogniser(manifest: Manifest) -> Callable[[int], bool]:
+    """Tells whether a process is of the job in the image, or of another restart of it."""
+    job_under = functools.cache(control.job_under)  # a busy supervisor is slow to answer
+
+    def is_copy(pid: int) -> bool:
+        with suppress(*GONE):
+            if job_under(procfs.status(pid).number("TracerPid") or pid) == manifest.job.id:
+                return True
+            while pid and manifest.host.boot == procfs.boot_id():
+                stat = procfs.Stat(pid)
+                if (pid, stat.started) == manifest.original:
+                    return True
+                pid = stat.parent
+        return False
+
+    return is_copy
 
 
 def _restore(image: Image, held: Claim, around: Surroundings, inherited: Inherited) -> Supervisor:
@@ -156,7 +164,7 @@ def _restore(image: Image, held: Claim, around: Surroundings, inherited: Inherit
 
     manifest, options, began = image.manifest, around.options, time.monotonic()
     inherited.close_extra()
-    loader = Loader(image, options, lambda pid: _is_copy(manifest, pid), around.events.paths)
+    loader = Loader(image, options, _recogniser(manifest), around.events.paths)
     tracer = Tracer()
     restored = loader.load(tracer)
     held.store.clear_stale()
