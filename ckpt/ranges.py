@@ -1,8 +1,11 @@
 """Sets of addresses or offsets, as sorted lists of disjoint half-open ranges."""
 
+from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Iterator, Sequence
+from operator import itemgetter
 
 Range = tuple[int, int]
+_START, _END = itemgetter(0), itemgetter(1)
 _EVERYTHING = 1 << 64
 
 
@@ -18,18 +21,17 @@ def merge(ranges: Iterable[Range]) -> list[Range]:
 
 
 def intersect(left: Sequence[Range], right: Sequence[Range]) -> list[Range]:
+    """Goes through the shorter list, and takes whole slices of the longer."""
+    few, many = sorted((left, right), key=len)
     common: list[Range] = []
-    i = j = 0
-    while i < len(left) and j < len(right):
-        (left_start, left_end), (right_start, right_end) = left[i], right[j]
-        start, end = max(left_start, right_start), min(left_end, right_end)
-        if start < end:
-            common.append((start, end))
-        if left_end < right_end:
-            i += 1
-        else:
-            j += 1
-    return common
+    first = 0
+    for start, end in few:
+        first = bisect_right(many, start, first, key=_END)
+        if start < end and (within := list(many[first : bisect_left(many, end, first, key=_START)])):
+            within[0] = (max(start, within[0][0]), within[0][1])
+            within[-1] = (within[-1][0], min(end, within[-1][1]))
+            common += within
+    return [each for each in common if each[0] < each[1]]
 
 
 def gaps(ranges: Sequence[Range], start: int = 0, end: int = _EVERYTHING) -> list[Range]:

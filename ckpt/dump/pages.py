@@ -42,7 +42,7 @@ class Pages:
     def find(self, pid: int) -> list[Range]:
         """The pages that are yet to be read. The first call looks at `pid`: the frozen process, or its snapshot."""
         if self._wanted is None:
-            found = pagemap.scan(pid, self._private)
+            found = pagemap.scan(pid, self._private, self._anonymous)
             self.subject.record.guards = found.guards
             if self._baseline and self.space in self._baseline.pages:
                 self._unchanged = ranges.intersect(found.unwritten, self._anonymous)

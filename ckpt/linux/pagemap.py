@@ -21,6 +21,7 @@ _REGION = struct.Struct("3Q")
 _WATCHED, _WRITTEN, _FILE, _PRESENT, _SWAPPED, _ZERO, _GUARD = 1, 2, 4, 8, 16, 32, 256
 _PROTECT_MATCHING = 1
 _REGIONS = 4096
+_LARGE = 16 << 20
 
 # In /proc/PID/pagemap the top byte of an entry says present, swapped, file or shared, and guard.
 _OWN, _GUARDED = b"o", b"g"
@@ -37,12 +38,11 @@ class Pages(NamedTuple):
     unwritten: list[Range]  # own pages that are still under write protection
 
 
-def _scan(pagemap: int, span: Range, flags: int, wanted: int) -> list[tuple[int, int, int]]:
+def _scan(pagemap: int, span: Range, flags: int, wanted: int, foreign: int) -> list[tuple[int, int, int]]:
     regions = libc.buffer(_REGIONS * _REGION.size)
     found: list[tuple[int, int, int]] = []
     start, end = span
     while start < end:
-        foreign = _FILE | _ZERO
         request = bytearray(
             _SCAN.pack(
                 *(_SCAN.size, flags, start, end, 0, ctypes.addressof(regions), _REGIONS, 0),
@@ -55,14 +55,21 @@ def _scan(pagemap: int, span: Range, flags: int, wanted: int) -> list[tuple[int,
     return found
 
 
-def by_ioctl(pagemap: int, areas: Sequence[Range]) -> Pages:
-    span = (areas[0][0], areas[-1][1])
+def by_ioctl(pagemap: int, areas: Sequence[Range], anonymous: Sequence[Range] = ()) -> Pages:
+    """Asking whether a page is a file's makes the walk five times slower, so large anonymous ranges are spared it."""
+    large = [(start, end) for start, end in anonymous if end - start >= _LARGE]
+    others = ranges.gaps(large, areas[0][0], areas[-1][1])
+    spans = sorted([*((span, _ZERO) for span in large), *((span, _ZERO | _FILE) for span in others)])
+
+    def look(wanted: int) -> list[tuple[int, int, int]]:
+        return [region for span, foreign in spans for region in _scan(pagemap, span, 0, wanted, foreign)]
+
     try:
-        regions = _scan(pagemap, span, 0, _WATCHED | _WRITTEN | _GUARD)
+        regions = look(_WATCHED | _WRITTEN | _GUARD)
     except OSError as error:
         if error.errno != errno.EINVAL:
             raise
-        regions = _scan(pagemap, span, 0, _WATCHED | _WRITTEN)
+        regions = look(_WATCHED | _WRITTEN)
     return Pages(
         ranges.intersect(ranges.merge((start, end) for start, end, kind in regions if not kind & _GUARD), areas),
         [(start, end) for start, end, kind in regions if kind & _GUARD],
@@ -96,13 +103,16 @@ def _by_reading(pid: int, pagemap: int, areas: Sequence[Range]) -> Pages:
     return Pages(ranges.merge(found[_OWN]), ranges.merge(found[_GUARDED]), [])
 
 
-def scan(pid: int, areas: Sequence[Range]) -> Pages:
-    """Sorts the pages of some private mappings. Before Linux 6.7 the time grows with the size of those in use."""
+def scan(pid: int, areas: Sequence[Range], anonymous: Sequence[Range] = ()) -> Pages:
+    """Sorts the pages of some private mappings, of which some may be known to be `anonymous`.
+
+    Before Linux 6.7 the time grows with the size of those in use.
+    """
     if not areas:
         return Pages([], [], [])
     with libc.closing(os.open(f"/proc/{pid}/pagemap", os.O_RDONLY | os.O_CLOEXEC)) as pagemap:
         try:
-            return by_ioctl(pagemap, areas)
+            return by_ioctl(pagemap, areas, anonymous)
         except OSError as error:
             if error.errno not in (errno.ENOTTY, errno.EINVAL):
                 raise
@@ -115,4 +125,4 @@ def watch(userfaultfd: int, pid: int, areas: Sequence[Range]) -> None:
         userfaults.register(userfaultfd, area, userfaults.MODE_WRITE_PROTECT)
     if areas:
         with libc.closing(os.open(f"/proc/{pid}/pagemap", os.O_RDONLY | os.O_CLOEXEC)) as pagemap:
-            _scan(pagemap, (areas[0][0], areas[-1][1]), _PROTECT_MATCHING, _PRESENT)
+            _scan(pagemap, (areas[0][0], areas[-1][1]), _PROTECT_MATCHING, _PRESENT, _ZERO)
