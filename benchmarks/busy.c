@@ -9,6 +9,7 @@ int main(int argc, char **argv) {
     CHECK(argc == 2);
     signal(SIGUSR1, on_signal);
     int zero = open("/dev/zero", O_RDONLY);
+    sleep(1); /* ckpt loads the code for checkpoints once, early on; that is no cost between them */
     double start = now();
     if (!strcmp(argv[1], "cpu")) {
         uint64_t value = 1;

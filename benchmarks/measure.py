@@ -76,6 +76,8 @@ class Bench:
     def incremental(self):
         with self.started("ckpt", *WORKLOADS["random"][1], options=["--incremental"]) as load:
             yield "random", "full", load.checkpoint()
+            supervisor = psutil.Process(load.process.pid)
+            load.process.until(lambda: len(supervisor.children()) == 1, "the snapshot to be freed")
             load.ask("dirty")
             yield "random", "changed", load.checkpoint() | load.restart()
 
