@@ -70,7 +70,7 @@ def add_saving(parser: argparse.ArgumentParser, title: str = "what is saved") ->
         help="also roll back this file or directory",
     )
     add("--file-limit", type=typed(units.parse_size), metavar="SIZE", help="store files up to this size (default 64M)")
-    add("--compress", choices=("auto", "lz4", "none"), help="default auto: whichever is quicker")
+    add("--compress", choices=("auto", "lz4", "none"), help="default auto: by the speeds of cores and disk")
     add("--no-code", dest="code", action="store_false", default=None, help="leave out the executable and libraries")
 
 
