@@ -20,7 +20,7 @@ _FILES_AT_ONCE = 200
 
 def lay_out(process: Process, remote: Remote, manifest: Manifest, cradle: Cradle, files: Rollback) -> None:
     """Replaces what exec has mapped with the job's mappings, as yet without their private pages."""
-    present = [area for area in procfs.maps(remote.process.pid) if area.name != b"[vsyscall]"]
+    present = procfs.maps(remote.process.pid)
     kernels = [area for area in present if area.is_kernel_provided]
     staying = ranges.merge([(cradle.workshop, cradle.workshop + WORKSHOP_SIZE), *((a.start, a.end) for a in kernels)])
     remote.run([Syscall("munmap", start, end - start) for start, end in ranges.gaps(staying, 0, present[-1].end)])

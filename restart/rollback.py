@@ -200,9 +200,9 @@ def _mapped_once(manifest: Manifest, restoring: Restoring) -> set[int]:
         for process in manifest.processes
         for file, _ in {(each.file, each.shared and "mw" in each.flags) for each in process.mappings}
     )
-    uses.update([process.executable for process in manifest.processes] * 2)
-    uses.update([index for state in restoring.states for index in state.files()] * 2)
-    return {index for index, file in enumerate(manifest.files) if file.role == "memory" and uses[index] == 1}
+    once = {index for index, file in enumerate(manifest.files) if file.role == "memory" and uses[index] == 1}
+    executables = (process.executable for process in manifest.processes)
+    return once.difference(executables, *(state.files() for state in restoring.states))
 
 
 def _new_memfd(record: File) -> int:

@@ -13,14 +13,20 @@ from ckpt.image.records import Manifest
 from ckpt.linux import procfs, sysv
 from ckpt.tracee.interrupted import NAMES, arguments_of
 
-READ_WRITE = 0o600
+_READ_WRITE = 0o600
+
+
+def is_open_to_us(entry: sysv.Entry) -> bool:
+    return not os.geteuid() or (entry.owner == os.geteuid() and entry.mode & _READ_WRITE == _READ_WRITE)
+
+
+def in_words(name: str, id: int, key: int) -> str:
+    return f"{name} {id}" + (f" with key {key & 0xFFFFFFFF:#x}" if key else "")
 
 
 def is_the_jobs(entry: sysv.Entry, name: str, saving: Saving) -> bool:
     """For an object that the job has used. One that was there before it is shared with others, and is left to them."""
-    if entry.changed + 1 >= saving.started and (
-        not os.geteuid() or (entry.owner == os.geteuid() and entry.mode & READ_WRITE == READ_WRITE)
-    ):
+    if entry.changed + 1 >= saving.started and is_open_to_us(entry):
         return True
     saving.warn(f"{name} {entry.id} is older than the job or another user's; a restart finds it as it is by then")
     return False
@@ -76,7 +82,7 @@ class IpcObject(Kind):
                 yield entry
 
     def describe(self, manifest: Manifest) -> str:
-        return f"{self.name} {self.id}" + (f" with key {self.key & 0xFFFFFFFF:#x}" if self.key else "")
+        return in_words(self.name, self.id, self.key)
 
     def check(self, restoring: Restoring) -> None:
         self._left_behind(restoring)

@@ -14,6 +14,7 @@ from contextlib import suppress
 from ckpt import ranges
 from ckpt.dump.mappings import is_anonymous
 from ckpt.dump.subject import Subject
+from ckpt.errors import show
 from ckpt.image.pool import CHUNK, aligned_buffer
 from ckpt.linux import libc, pagemap, procfs
 from ckpt.ranges import Range
@@ -28,7 +29,9 @@ _MOST_MEMORY = 32 << 20  # of one process: names are small allocations, and so l
 _PREFIX = 3
 
 
-def find(subjects: Sequence[Subject], since: float, is_known: Callable[[bytes], bool]) -> Iterator[bytes]:
+def find(
+    subjects: Sequence[Subject], since: float, is_known: Callable[[bytes], bool], warn: Callable[[str], None]
+) -> Iterator[bytes]:
     """The real paths of the job's temporary files and directories, written after `since`, that are not yet known."""
     listings: dict[bytes, dict[bytes, bytes]] = {}
     for subject in subjects:
@@ -40,7 +43,11 @@ def find(subjects: Sequence[Subject], since: float, is_known: Callable[[bytes], 
                 }
             candidates.update(listings[directory])
         for name in _mentioned(subject, candidates) if candidates else ():
-            yield listings[os.path.dirname(candidates[name])].pop(name)
+            path = listings[os.path.dirname(candidates[name])].pop(name)
+            if not os.path.isdir(path) or _can_be_tracked(path):
+                yield path
+            else:
+                warn(f"the temporary directory {show(path)} has too many files, or unreadable ones, and is not saved")
 
 
 def _directories(subject: Subject) -> set[bytes]:
@@ -79,7 +86,7 @@ def _is_private_name(name: bytes) -> bool:
     return bool(re.fullmatch(_RANDOM_NAME, name)) and user.isdisjoint(words)
 
 
-def can_be_tracked(directory: bytes) -> bool:
+def _can_be_tracked(directory: bytes) -> bool:
     """Whether all that lies under it can be read, and is little enough to list in the pause."""
     paths = [directory]
     for path in paths:

@@ -34,8 +34,7 @@ class Snapshot:
         """Checks flags that were read ahead of the freeze. Locks are not inherited, nor is what a fork leaves out."""
 
         def advice(areas: Iterable[procfs.Area]) -> list[tuple[int, set[str]]]:
-            kept = (area for area in areas if "dc" not in area.flags and area.name != b"[vsyscall]")
-            return [(area.end, abi.ADVICE.keys() & area.flags) for area in kept]
+            return [(area.end, abi.ADVICE.keys() & area.flags) for area in areas if "dc" not in area.flags]
 
         if subject.previewed and advice(subject.areas) != advice(procfs.smaps(self.memory.pid)):
             raise Disturbed(f"{subject.who} changed its mappings as it was being frozen")

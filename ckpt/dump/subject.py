@@ -46,8 +46,7 @@ class Subject:
         self.who = f"pid {self.record.pid} ({show(leader.name)})"
         try:
             self.previewed = bool(preview) and _plain(preview or ()) == procfs.maps(self.pid)
-            areas = preview if preview and self.previewed else procfs.smaps(self.pid)
-            self.areas = [area for area in areas if area.name != b"[vsyscall]"]
+            self.areas = preview if preview and self.previewed else procfs.smaps(self.pid)
         except PermissionError:
             raise self.refusal("it is not dumpable, as after prctl(PR_SET_DUMPABLE, 0) or a change of user") from None
 

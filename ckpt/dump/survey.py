@@ -13,7 +13,7 @@ from ckpt.dump import mappings, obstacles, pending, scratch, state
 from ckpt.dump.files import FileTable
 from ckpt.dump.subject import Subject, begin_record
 from ckpt.dump.table import Table
-from ckpt.errors import CkptError, Disturbed, Obstacles, Unsupported, show
+from ckpt.errors import CkptError, Disturbed, Obstacles, Unsupported
 from ckpt.image import family, records
 from ckpt.image.store import Store
 from ckpt.linux import abi, procfs
@@ -156,19 +156,12 @@ class Survey:
             self.files.track(path, is_ours)
         known = {entry.record.path for entry in self.files.entries}
         known.update(path for tree in self.files.trees for path, _ in tree.directories)
-        given = b" ".join(
-            [*job.command, job.directory, store.path]
-        )  # a file that the job was told of is not one that it made
+        given = b" ".join([*job.command, job.directory, store.path])  # what the job was given, it has not made
 
         def is_known(path: bytes) -> bool:
             return path in known or is_ours(path) or os.path.basename(path) in given
 
-        found = []
-        for path in scratch.find(self.subjects, job.started - _CLOCK_TICK, is_known):
-            if not os.path.isdir(path) or scratch.can_be_tracked(path):
-                found.append(path)
-            else:
-                warn(f"the temporary directory {show(path)} has too many files, or unreadable ones, and is not saved")
+        found = scratch.find(self.subjects, job.started - _CLOCK_TICK, is_known, warn)
         self.files.add_scratch(found, job.settings.file_limit, is_ours)
 
     def _note_stops_and_terminals(self, table: Table, outside: records.Outside) -> None:

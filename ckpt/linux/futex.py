@@ -12,7 +12,7 @@ PRIVATE, REALTIME = 0x80, 0x100
 EVERYONE, ANY_BIT = 0x7FFFFFFF, 0xFFFFFFFF
 
 WORD = struct.Struct("I")
-WAITERS, OWNER_DIED, OWNER = 1 << 31, 1 << 30, (1 << 30) - 1
+WAITERS, OWNER = 1 << 31, (1 << 30) - 1
 OWNER_BYTES = 3  # no thread id is longer, so the word's last byte holds only the two flags
 SET_WAITERS = (1 << 3 | 2) << 28 | 31 << 12  # for WAKE_OP: OR the word with 1 << 31
 

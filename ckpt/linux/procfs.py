@@ -3,6 +3,7 @@
 import os
 import re
 import time
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from ckpt.errors import show
@@ -199,8 +200,13 @@ def _area(line: bytes, flags: tuple[str, ...] = (), swapped: bool = False, key: 
     return Area(low, high, protection, shared, int(offset, 16), number, int(inode), label, flags, swapped, key)
 
 
+def _own(areas: Iterable[Area]) -> list[Area]:
+    """The vsyscall page is listed for every process, but lies outside its address space."""
+    return [area for area in areas if area.name != b"[vsyscall]"]
+
+
 def maps(pid: int) -> list[Area]:
-    return [_area(line) for line in read(f"/proc/{pid}/maps").split(b"\n")[:-1]]
+    return _own(map(_area, read(f"/proc/{pid}/maps").split(b"\n")[:-1]))
 
 
 def parse_smaps(text: bytes) -> list[Area]:
@@ -221,7 +227,7 @@ def parse_smaps(text: bytes) -> list[Area]:
 
 
 def smaps(pid: int) -> list[Area]:
-    return parse_smaps(read(f"/proc/{pid}/smaps"))
+    return _own(parse_smaps(read(f"/proc/{pid}/smaps")))
 
 
 def mapped_path(pid: int, area: Area) -> bytes:

@@ -12,8 +12,9 @@ from contextlib import suppress
 from functools import partial
 
 from ckpt.arch import NATIVE, Interruption, Registers
-from ckpt.arch.base import WORD, signed
+from ckpt.arch.base import WORD
 from ckpt.linux import abi, futex, memory, ptrace
+from ckpt.tracee import reentry
 from ckpt.tracee.interrupted import arguments_of
 from ckpt.tracee.tasks import Thread
 
@@ -55,12 +56,7 @@ class _Call:
         ptrace.set_registers(self._thread.tid, registers)
 
     def _outcome(self) -> tuple[Registers, int]:
-        """The registers at the call's exit, with their own arguments again, and the result."""
-        registers = ptrace.get_registers(self._thread.tid)
-        result = signed(registers[NATIVE.result])
-        for index in NATIVE.arguments:
-            registers[index] = self._original[index]
-        return registers, result
+        return reentry.outcome(self._thread.tid, self._original)
 
     def _return(self, result: int) -> None:
         registers, _ = self._outcome()

@@ -3,8 +3,9 @@
 import re
 from collections.abc import Callable
 
-from ckpt.arch import NATIVE, Registers
+from ckpt.arch import Registers
 from ckpt.linux import abi, memory
+from ckpt.tracee import reentry
 
 CALLS = {
     **dict.fromkeys(("open", "stat", "lstat", "access", "readlink"), 0),
@@ -26,9 +27,7 @@ def translated(tid: int, registers: Registers, address: int, local: Callable[[in
     path = re.sub(rb"\d+", lambda id: b"%d" % local(int(id[0])), found[1]) + found[2]
     if path == found[0]:
         return address
-    copy = (registers[NATIVE.sp] - NATIVE.red_zone - len(path)) & ~15
     try:
-        memory.poke(tid, copy, path)
+        return reentry.stash(tid, registers, path)
     except OSError:
         return address
-    return copy

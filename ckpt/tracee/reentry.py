@@ -50,6 +50,22 @@ def lend(thread: Thread, address: int, content: bytes) -> None:
     thread.at_exit.append(lambda thread: memory.poke(thread.tid, address, original))
 
 
+def stash(tid: int, registers: Registers, content: bytes) -> int:
+    """Puts an argument for the thread's next call just past its red zone, where the bytes are anyone's."""
+    address = (registers[NATIVE.sp] - NATIVE.red_zone - len(content)) & ~15
+    memory.poke(tid, address, content)
+    return address
+
+
+def outcome(tid: int, original: Registers) -> tuple[Registers, int]:
+    """At the exit of a call whose arguments were changed: the registers with the original ones, and the result."""
+    registers = ptrace.get_registers(tid)
+    result = signed(registers[NATIVE.result])
+    for index in NATIVE.arguments:
+        registers[index] = original[index]
+    return registers, result
+
+
 def _remainder(tid: int, original: Registers, call: Call) -> Registers:
     registers = original.copy()
     if call.resumable:
@@ -63,19 +79,14 @@ def _remainder(tid: int, original: Registers, call: Call) -> Registers:
         if call.name in MILLISECONDS:
             registers[NATIVE.arguments[MILLISECONDS[call.name]]] = -(-left // 10**6)
         else:
-            # The program's own timespec may be used again; the bytes just past the red zone are anyone's.
-            scratch = (registers[NATIVE.sp] - NATIVE.red_zone - abi.TIMESPEC.size) & ~15
-            with suppress(OSError):
-                memory.poke(tid, scratch, abi.TIMESPEC.pack(*divmod(left, abi.NS)))
-                registers[NATIVE.arguments[TIMESPECS[call.name]]] = scratch
+            with suppress(OSError):  # the program's own timespec may be used again
+                timespec = abi.TIMESPEC.pack(*divmod(left, abi.NS))
+                registers[NATIVE.arguments[TIMESPECS[call.name]]] = stash(tid, registers, timespec)
     return registers
 
 
 def _put_back(original: Registers, call: Call, thread: Thread) -> None:
-    registers = ptrace.get_registers(thread.tid)
-    result = signed(registers[NATIVE.result])
-    for index in NATIVE.arguments:
-        registers[index] = original[index]
+    registers, result = outcome(thread.tid, original)
     if call.transferred:
         result = call.transferred + max(result, 0)
     elif result == -errno.EINTR or -result in abi.RESTART_ERRORS:

@@ -2,6 +2,7 @@
 
 import fcntl
 import os
+import socket
 import struct
 import termios
 from collections.abc import Callable
@@ -22,7 +23,6 @@ _ANY, _NEGATIVE = 0xFFFFFFFF, 0x80000000
 _TIOCGSID = 0x5429
 _CLONE_ARGS = struct.Struct("Q8xQQ")  # flags, child_tid, parent_tid
 _SIGEVENT_TID = 16
-_SO_PEERCRED = 17
 
 
 class Spec(NamedTuple):
@@ -56,7 +56,7 @@ _SPECS: dict[str, Spec] = {
     "timer_create": Spec({0: "clock"}),
     "fcntl": Spec(when=(1, 0, (fcntl.F_SETOWN, abi.F_SETOWN_EX, abi.F_GETOWN_EX))),
     "ioctl": Spec(when=(1, 0, (termios.TIOCSPGRP, termios.TIOCGPGRP, _TIOCGSID))),
-    "getsockopt": Spec(when=(2, 0, (_SO_PEERCRED,))),
+    "getsockopt": Spec(when=(2, 0, (socket.SO_PEERCRED,))),
     **{name: Spec({position: "path"}) for name, position in proc_paths.CALLS.items()},  # last, as they are optional
 }
 _TRACED = [name for name in _SPECS if name in NATIVE.calls]
@@ -198,7 +198,7 @@ class Translation(Ids):
             _lend(thread, arguments[2] + abi.INT.size, self.local)
         elif name == "fcntl" and request == abi.F_GETOWN_EX:
             thread.at_exit.append(partial(_returned_id, arguments[2] + abi.INT.size, self.seen))
-        elif name == "getsockopt" and request == 1:  # SOL_SOCKET
+        elif name == "getsockopt" and request == socket.SOL_SOCKET:
             thread.at_exit.append(partial(_returned_id, arguments[3], self.seen))
         elif name == "timer_create":
             event = memory.peek_struct(thread.tid, arguments[1], abi.SIGEVENT)

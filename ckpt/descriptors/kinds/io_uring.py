@@ -190,7 +190,7 @@ class Ring(Kind):
     def map(self, description: int, mapping: Mapping, remote: Remote, restoring: Restoring) -> None:
         """The kernel lets nobody choose the address of a ring, or move one. So it is left no other room."""
         number, size = restoring.holders(description)[0][1], mapping.end - mapping.start
-        areas = [(area.start, area.end) for area in procfs.maps(remote.process.pid) if area.name != b"[vsyscall]"]
+        areas = [(area.start, area.end) for area in procfs.maps(remote.process.pid)]
         used = ranges.merge([*areas, (mapping.start, mapping.end)])
         lowest = max(abi.page_up(procfs.setting("/proc/sys/vm/mmap_min_addr", 0)), abi.PAGE)
         highest = (1 << (used[-1][1] - 1).bit_length()) - abi.PAGE  # the stack lies near the end of the address space

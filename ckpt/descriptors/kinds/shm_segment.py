@@ -5,7 +5,7 @@ from functools import partial
 
 from ckpt import ranges
 from ckpt.descriptors.base import Kind, OpenFile, Restoring, Saving
-from ckpt.descriptors.ipc import READ_WRITE, create_as, is_the_jobs
+from ckpt.descriptors.ipc import create_as, in_words, is_open_to_us, is_the_jobs
 from ckpt.errors import CkptError, Unsupported, explained
 from ckpt.image import content
 from ckpt.image.records import Manifest, Mapping
@@ -48,7 +48,7 @@ class SharedSegment(Kind):
         prefix = f"cannot checkpoint {procfs.name(pid)}: System V segment {segment.id}, at {base:#x},"
         if ranges.subtract([(base, base + abi.page_up(segment.size))], ranges.merge(parts)):
             raise Unsupported(f"{prefix} is partly unmapped", "detach it with shmdt, not munmap")
-        if os.geteuid() and (segment.owner != os.geteuid() or segment.mode & READ_WRITE != READ_WRITE):
+        if not is_open_to_us(segment):
             raise Unsupported(f"{prefix} is read-only or another user's", "detach it before checkpointing")
         if segment.items > len(mappings):
             saving.warn(f"System V segment {segment.id} is shared with a process outside the job; a restart ends that")
@@ -68,8 +68,7 @@ class SharedSegment(Kind):
                 saving.add(cls(segment.id, segment.key, segment.size, segment.mode & 0o777, file))
 
     def describe(self, manifest: Manifest) -> str:
-        key = f" with key {self.key & 0xFFFFFFFF:#x}" if self.key else ""
-        return f"System V segment {self.id}{key}, {format_size(self.size)}"
+        return f"{in_words('System V segment', self.id, self.key)}, {format_size(self.size)}"
 
     def files(self) -> list[int]:
         return [self.file]
