@@ -14,9 +14,12 @@ static void sweep(volatile long *private, volatile long *shared, long stamp) {
 int main(void) {
     long *private = (long *)map(SIZE, MAP_PRIVATE), *shared = (long *)map(2 * SIZE, MAP_SHARED), stamp = 0;
     volatile int *stop = (int *)map(PAGE, MAP_SHARED);
+    int swept[2];
+    CHECK(!pipe(swept));
     pid_t child = fork();
     if (!child) shared += SIZE / sizeof(long);
     sweep(private, shared, stamp++);
+    CHECK((child ? read(swept[0], &(char){0}, 1) : write(swept[1], "", 1)) == 1); /* no page is still untouched */
     if (child) announce();
     while (!*stop) {
         sweep(private, shared, stamp++);
